@@ -12,6 +12,7 @@ from studies import fedstudy as command
 from studies import patients, rows, train, write_study
 
 import fedstudy
+from fedstudy.explain.column_terms import ColumnTerms
 from fedstudy.explain.shapley import shap_values
 from fedstudy.preprocess.fitted import Scaling
 from fedstudy.results.run_record import read_record
@@ -28,6 +29,10 @@ ARMS = {
     if kind.takes == "table" and "class" in kind.outcomes
 } | {
     "logistic": {"type": "exact", "model": {"type": "logistic"}},
+    "curved": {
+        "type": "exact",
+        "model": {"type": "logistic", "splines": ["noise0"], "interactions": [["marker", "gene"]]},
+    },
     "naive_bayes": {"type": "exact", "model": {"type": "naive_bayes", "kind": "gaussian"}},
     "boosting": {"type": "exact", "model": {"type": "boosting", "trees": 15, "depth": 2}},
     "dart": {"type": "incremental", "model": {"type": "boosting", "trees": 5, "depth": 2, "dropout": 0.2}},
@@ -86,6 +91,22 @@ def test_permutation_and_shap_agree_with_independent_answers(planted):
     np.testing.assert_allclose(ours["permutation"][[*NOISE, "marker"]], theirs.importances_mean[:6], atol=0.012)
     linear = abs(fit.coef_[0, 5] * (table["marker"][tested] - table["marker"][~tested].mean())).mean()
     assert ours["shap", "marker"] == pytest.approx(linear, rel=0.1)
+
+
+@pytest.mark.parametrize("arm", ["logistic", "curved", "naive_bayes", "mlp", "boosting"])
+def test_a_columns_terms_give_the_logits_of_the_whole_model(planted, arm):
+    results, table = planted
+    model = fedstudy.load_model(results.folder / "models/main" / arm)
+    with model.reading(table[:40], None) as reading:
+        inputs, owners = model.inputs(reading.parsed.features), model.pipeline.owners
+    terms = ColumnTerms(model.model, model.predictor, owners, None)
+    each = terms.terms(inputs, np.arange(8))
+    for column in np.flatnonzero(~terms.tangled):
+        whole = model.predictor.logits(model.model, np.where(owners == column, inputs[::-1], inputs)[None])[0]
+        found = terms.logits(terms.sums(inputs) + each[column, ::-1] - each[column])
+        np.testing.assert_allclose(found, whole, atol=1e-6)
+    if arm != "boosting":
+        assert np.flatnonzero(terms.tangled).tolist() == ([0, 5, 7] if arm == "curved" else [])
 
 
 def test_sampled_shap_values_are_near_shapleys_formula(planted, monkeypatch):

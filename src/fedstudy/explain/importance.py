@@ -5,18 +5,20 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Mask, State, pick, ratio, stack
+from fedstudy.arrays import Floats, Ints, State, pick, ratio, stack
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.modalities import Explanation
 from fedstudy.data.records import Part, Rows
 from fedstudy.evaluation.cohort.withholding import MaskedTotal, Withheld, withheld_at
 from fedstudy.evaluation.scoring.scores import Held, added, as_used_at, opened, risks_of, shown_values
+from fedstudy.explain.column_terms import ColumnTerms
 from fedstudy.explain.shapley import shap_values
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Federation, Release, Sums
 from fedstudy.models.model import Model
 from fedstudy.models.predictor import Predictor, Recipe
 from fedstudy.outcomes.counts import Scored
+from fedstudy.outcomes.score_sets import measure_sets
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.steps.bins import Singles
 
@@ -26,6 +28,7 @@ SHAP_ROWS = 200
 MOST_VOID = 0.25  # the share of rows, or of trials, in which a column may lack a value and still be ranked
 _ROUNDING = 1e-5
 _DIGITS = 3
+_NUMBERS_AT_ONCE = 50_000  # more would not stay in the processor's cache
 
 
 class _Explaining(MaskedTotal):
@@ -111,30 +114,41 @@ class WeighColumns(_Explaining):
         outcome, values = site.schema.outcome, shown_values(site, sample.values)
         labels, values = sample.labels[takers], None if values is None else values[takers]
 
-        def measured(logits: Floats) -> float:
-            risks = risks_of(outcome, predictor, logits[None]) if outcome.metrics[self.metric].horizon else None
-            return outcome.score(self.metric, Scored(logits, labels, bars, values, None if risks is None else risks[0]))
+        metric, terms = outcome.metrics[self.metric], ColumnTerms(recipe.model, predictor, owners, site.place)
+        intact = terms.sums(inputs)[takers]
 
-        def logits_of(rows: Singles) -> Floats:
-            return np.asarray(predictor.logits(recipe.model, rows[None], site.place)[0])
+        def measured(sums: Floats) -> Floats:
+            """Returns the metric for each set of the first layer's sums [set, row, unit]."""
+            logits = terms.logits(sums).reshape(len(sums) * len(takers), -1)
+            risks = risks_of(outcome, predictor, logits[None]) if metric.horizon else None
+            scored = Scored(logits, labels, bars, values, None if risks is None else risks[0])
+            return measure_sets(outcome, self.metric, scored)
 
-        intact = logits_of(inputs)[takers]
+        def added_anew(columns: Ints) -> Floats:
+            own = terms.terms(inputs, columns)
+            return measured(intact + (own.take(donors, axis=1) - np.tile(own, (1, shuffles, 1))))
 
-        def shuffled(own: Mask) -> Floats:
-            """Returns the logits with one column shuffled. It scores a row only once for each new value."""
-            values = np.ascontiguousarray(inputs[:, own])
-            _, kinds = np.unique(values.view(f"V{values[0].nbytes}").ravel(), return_inverse=True)
+        def found_anew(column: int) -> Floats:
+            """Scores a row only once for each new value."""
+            own = slice(*terms.starts[column : column + 2])
+            cells = np.ascontiguousarray(inputs[:, own])
+            _, kinds = np.unique(cells.view(f"V{cells[0].nbytes}").ravel(), return_inverse=True)
             changed = np.flatnonzero(kinds[donors] != kinds[takers])
             pairs = takers[changed] * len(inputs) + kinds[donors[changed]]
             _, first, repeats = np.unique(pairs, return_index=True, return_inverse=True)
-            logits = intact.copy()
+            sums, rows = intact.copy(), inputs[takers[changed[first]]]
             if len(changed):
-                new = changed[first]
-                logits[changed] = logits_of(np.where(own, inputs[donors[new]], inputs[takers[new]]))[repeats]
-            return logits
+                rows[:, own] = cells[donors[changed[first]]]
+                sums[changed] = terms.sums(rows)[repeats]
+            return measured(sums[None])
 
-        after = np.array([measured(shuffled(owners == column)) for column in range(owners[-1] + 1)])
-        return np.asarray((measured(intact) - after) * outcome.metrics[self.metric].direction + 0.0)
+        before, additive = measured(intact[None]), np.flatnonzero(terms.additive)
+        after, step = np.repeat(before, len(terms.additive)), max(_NUMBERS_AT_ONCE // intact.size, 1)
+        for columns in (additive[start : start + step] for start in range(0, len(additive), step)):
+            after[columns] = added_anew(columns)
+        for column in np.flatnonzero(terms.tangled).tolist():
+            (after[column],) = found_anew(column)
+        return np.asarray((before - after) * metric.direction + 0.0)
 
 
 def weighed(federation: Federation, tasks: Mapping[str, WeighColumns]) -> State:

@@ -1,14 +1,14 @@
 """What every model can do."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedstudy.arrays import Floats, Ints, State
+from fedstudy.arrays import Floats, Ints, Mask, State, pick
 from fedstudy.data.modalities import Kind
 from fedstudy.models.described import Described
 from fedstudy.models.training import Training
@@ -22,6 +22,25 @@ from fedstudy.problems import Problem
 Ratio = Literal["odds_ratio", "hazard_ratio", "rate_ratio"]
 # An extra is a figure of the fit, such as a dispersion or a chosen penalty. It has no interval and no test.
 TermKind = Literal["intercept", "threshold", "site", "slope", "extra"]
+
+
+class FirstLayer(NamedTuple):
+    """One trial's model in two steps, of which the first adds up a term for each input.
+
+    An explanation changes one column at a time, and then needs only that column's terms.
+    """
+
+    sums: Callable[[NDArray[np.float32]], Floats]  # turns [row, input] into [row, unit]
+    outputs: Callable[[Floats], Floats]  # turns those into [row, output]
+    weights: Floats  # [power, input, unit]: an input's term is a polynomial in it
+    tangled: Mask  # [input]: whether it enters the sums in any other way, so that they must be found anew
+
+    @classmethod
+    def whole(cls, model: "Model", states: State, tangled: Mask) -> Self:
+        """Takes a whole model for its first layer. It must ignore the inputs that are not marked."""
+        units = model.outputs(states, np.zeros((1, 1, len(tangled)), np.float32)).shape[-1]
+        none = np.zeros((0, len(tangled), units))
+        return cls(lambda rows: model.outputs(states, rows[None])[0], lambda sums: sums, none, tangled)
 
 
 class Coefficient(NamedTuple):
@@ -215,6 +234,11 @@ class Model(Described):
     ) -> Iterator[Coefficient]:
         """Yields one trial's terms, if it `gives_coefficients`. `sites` are the training sites, in their order."""
         yield from ()
+
+    def first_layer(self, states: State, width: int) -> FirstLayer:
+        """Returns it for a batch of one trial, from arrays as `at_site` gives them. Trees use only what they split."""
+        splits = self.splits(pick(states, 0)).get("splits", np.ones(width))
+        return FirstLayer.whole(self, states, splits > 0)
 
     def attributions(self, state: State, features: NDArray[np.float32]) -> Floats | None:
         """Returns SHAP values [row, each input and then the baseline, output], if it has its own way to them."""

@@ -14,13 +14,14 @@ from pydantic import Field
 
 from fedstudy.arrays import Array, Floats, Mask, State
 from fedstudy.federation.state import TypedState
-from fedstudy.models.model import Continuing
+from fedstudy.models.model import Continuing, FirstLayer
 from fedstudy.models.summed import SummedModel, TrainingRows
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.preprocess.preprocess_settings import Preprocess
 from fedstudy.problems import Problem, listing
 
 _VARIANCE_FLOOR = 1e-9  # times the largest variance, as in scikit-learn
+_HUGE = 1e4
 _UNSEEN = 50.0  # how far a class with no training row scores below the lowest other
 
 
@@ -47,6 +48,15 @@ class _Discriminant(TypedState):
     intercepts: Floats  # [class]
     slopes: Floats  # [class, input]
     curvatures: Floats  # [class, input]
+
+    def joint(self, features: NDArray[np.float32]) -> Floats:
+        """Returns each class's log density [trial, row, class], but for a constant."""
+        away = features - self.origin[:, None]
+        return np.asarray(self.intercepts[:, None] + away @ self.slopes.mT + away**2 @ self.curvatures.mT)
+
+    def relative(self, joint: Floats) -> Floats:
+        joint = np.where(self.seen[:, None], joint, joint.min(axis=2, keepdims=True) - _UNSEEN)
+        return np.asarray(joint - joint.max(axis=2, keepdims=True))
 
 
 class NaiveBayes(SummedModel, Continuing):
@@ -127,10 +137,16 @@ class NaiveBayes(SummedModel, Continuing):
 
     def outputs(self, states: State, features: NDArray[np.float32]) -> Floats:
         fit = _Discriminant.of(states)
-        away = features - fit.origin[:, None]
-        joint = fit.intercepts[:, None] + away @ fit.slopes.mT + away**2 @ fit.curvatures.mT
-        joint = np.where(fit.seen[:, None], joint, joint.min(axis=2, keepdims=True) - _UNSEEN)
-        return np.asarray(joint - joint.max(axis=2, keepdims=True))
+        return fit.relative(fit.joint(features))
+
+    def first_layer(self, states: State, width: int) -> FirstLayer:
+        fit = _Discriminant.of(states)
+        weights = np.concatenate([fit.slopes - 2 * fit.origin[:, None] * fit.curvatures, fit.curvatures]).mT
+        # Huge terms would not cancel.
+        tangled = (np.abs(weights) > _HUGE).any(axis=(0, 2))
+        return FirstLayer(
+            lambda rows: fit.joint(rows[None])[0], lambda joint: fit.relative(joint[None])[0], weights, tangled
+        )
 
     def with_inputs_rescaled(self, state: State, factor: Floats, offset: Floats) -> State:
         fit = _Discriminant.of(state)

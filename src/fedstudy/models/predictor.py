@@ -146,9 +146,12 @@ class Predictor(Message):
 
     def logits(self, model: Model, inputs: Inputs | NDArray[np.float32], place: int | None = None) -> Floats:
         """Returns logits [trial, row, `Outcome.width`], after the null model's shift or any prior correction."""
+        return self.joined([model.scores(model.at_site(own, place), inputs) for own, _ in self.voters(place)], place)
+
+    def joined(self, scores: Sequence[Floats], place: int | None = None) -> Floats:
+        """Returns the logits from each voter's scores [trial, row, output]."""
         stretch, logits = stretch_of(self.preprocessing)[:, None], self.shift[:, None]
-        for own, vote in self.voters(place):
-            outputs = model.scores(model.at_site(own, place), inputs)
+        for outputs, (_, vote) in zip(scores, self.voters(place), strict=True):
             # Two classes may share one output, which is the second's.
             outputs = np.pad(outputs, [(0, 0), (0, 0), (stretch.shape[-1] - outputs.shape[-1], 0)])
             logits = logits + outputs * vote[:, None, None] * stretch

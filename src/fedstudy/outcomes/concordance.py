@@ -57,6 +57,28 @@ def c_index(rows: Ranked) -> float:
     return float(ratio(concordant.sum(), comparable.sum()))
 
 
+def c_indices(scores: Floats, rows: Ranked) -> Floats:
+    """Returns the rows' C-index under each set of scores [set, row]."""
+    order = np.lexsort((~rows.events, rows.times))
+    (_, times, entries, events), scores = rows.take(order), scores[:, order]
+    begin, end = _outlasted(times, entries, events)
+    by_score, ranks = np.argsort(scores), np.zeros(scores.shape, np.int64)
+    rising = np.take_along_axis(scores, by_score, axis=1)
+    np.put_along_axis(ranks, by_score[:, 1:], np.cumsum(rising[:, 1:] != rising[:, :-1], axis=1), axis=1)
+    starts, asked = np.arange(len(scores))[:, None] * events.sum(), end > begin
+    first, last = ((starts + each[asked]).ravel() for each in (begin, end))
+    below = _below(ranks[:, events].ravel(), first, last, ranks[:, asked].ravel())
+    below = below.reshape(len(scores), asked.sum()).sum(axis=1)
+    return ratio((end - begin).sum() - below, (end - begin).sum())
+
+
+def _outlasted(times: Floats, entries: Floats, events: Mask) -> tuple[Ints, Ints]:
+    """Returns where the events that each row outlasts begin and end among all. The rows are in the order of time."""
+    when = times[events]
+    end = np.where(events, np.searchsorted(when, times, "left"), np.searchsorted(when, times, "right"))
+    return np.searchsorted(when, entries, "right"), end
+
+
 def pair_totals(rows: Ranked) -> tuple[Floats, Floats]:
     """Returns what each row adds to the PAIR_TOTALS. A row's part is its influence on the total, plus a constant.
 
@@ -77,8 +99,7 @@ def _sorted_pairs(rows: Ranked) -> tuple[Floats, Floats]:
     failed, when, everyone = ranks[events], times[events], np.full(events.sum(), len(ranks))
 
     # The events that each row outlasts.
-    begin = np.searchsorted(when, entries, "right")
-    end = np.where(events, np.searchsorted(when, times, "left"), np.searchsorted(when, times, "right"))
+    begin, end = _outlasted(times, entries, events)
     comparable = (end - begin).astype(np.float64)
     concordant = comparable - _below(failed, begin, end, ranks)
 

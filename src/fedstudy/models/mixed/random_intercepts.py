@@ -10,7 +10,6 @@ from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import log_softmax, ndtri
 
 from fedstudy.arrays import Floats, State, count_distinct, distinct_numbers
@@ -143,10 +142,10 @@ class RandomIntercepts(PooledSlopes):
         intercept, information = mode(self.shifted(state, columns, rows), variance)
         return np.array([intercept, (variance / (1 + variance * information)) ** 0.5])
 
-    def outputs(self, states: State, features: NDArray[np.float32]) -> Floats:
+    def of_linear(self, states: State, linear: Floats) -> Floats:
         if not self.is_random:
-            return super().outputs(states, features)
-        linear = self.linear(states, features) + np.reshape(states.get("own_intercept", 0), (-1, 1, 1))
+            return super().of_linear(states, linear)
+        linear = linear + np.reshape(states.get("own_intercept", 0), (-1, 1, 1))
         variance = states["site_variance"][:, None, None]
         if self.ratio != "odds_ratio" or not variance.any():
             # A mean of rates is that of a log-normal. Hazards are averaged later, when they have become risks.

@@ -10,6 +10,7 @@ from pydantic import Field
 
 from fedstudy.arrays import Floats, State
 from fedstudy.models.losses.loss import EVERY_OUTCOME, loss_of
+from fedstudy.models.model import FirstLayer
 from fedstudy.models.neural.network import Network, Start, Trainer, describe_layers
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.problems import Problem
@@ -32,11 +33,23 @@ class Perceptron(Network):
         return weights
 
     def outputs(self, states: State, features: NDArray[np.float32]) -> Floats:
-        values = features.astype(np.float64)
-        for depth, layer in enumerate(self.dense_layers()):
+        return self._through(states, features.astype(np.float64), slice(None))
+
+    def _through(self, states: State, values: Floats, layers: slice) -> Floats:
+        for depth, layer in list(enumerate(self.dense_layers()))[layers]:
             values = np.maximum(values, 0) if depth else values
             values = values @ states[f"{layer}.weight"].mT.astype(np.float64) + states[f"{layer}.bias"][:, None]
         return values
+
+    def first_layer(self, states: State, width: int) -> FirstLayer:
+        if type(self).outputs is not Perceptron.outputs:  # a plug-in's may be anything
+            return super().first_layer(states, width)
+        return FirstLayer(
+            lambda rows: self._through(states, rows[None].astype(np.float64), slice(1))[0],
+            lambda sums: self._through(states, sums[None], slice(1, None))[0],
+            states["0.weight"].mT.astype(np.float64),
+            np.zeros(width, bool),
+        )
 
     def with_inputs_rescaled(self, state: State, factor: Floats, offset: Floats) -> State:
         weight, bias = state["0.weight"], state["0.bias"] + state["0.weight"] @ offset

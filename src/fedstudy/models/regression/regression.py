@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from fedstudy.arrays import Floats, Mask, State
+from fedstudy.arrays import Floats, Mask, State, pick
 from fedstudy.data.cohort.splits import CROSS_FIT_GROUPS
 from fedstudy.federation.state import TypedState
-from fedstudy.models.model import Coefficient, Ratio
+from fedstudy.models.model import Coefficient, FirstLayer, Ratio
 from fedstudy.models.regression.coefficients import (
     Quantity,
     at_a_new_site,
@@ -331,7 +331,24 @@ class Regression(Designed):
         return np.asarray(design.slope_columns(features) @ slopes.mT + intercept.sum(axis=-1)[:, None])
 
     def outputs(self, states: State, features: NDArray[np.float32]) -> Floats:
-        return self.logits(states, self.linear(states, features))
+        return self.of_linear(states, self.linear(states, features))
+
+    def of_linear(self, states: State, linear: Floats) -> Floats:
+        """Returns the outputs for a patient of any site."""
+        return self.logits(states, linear)
+
+    def first_layer(self, states: State, width: int) -> FirstLayer:
+        design = Design.of(pick(states, 0))
+        slopes = states["parameters"][0, :, design.intercepts :].T
+        weights = np.zeros((1, width, slopes.shape[1]))
+        weights[0, design.used] = slopes[: design.used.sum()]
+        bent = np.arange(len(design.is_slope)) >= design.intercepts + design.used.sum()
+        return FirstLayer(
+            lambda rows: self.linear(states, rows[None])[0],
+            lambda linear: self.of_linear(states, linear[None])[0],
+            weights,
+            design.inputs_behind(bent),
+        )
 
     def for_prediction(self, states: State) -> State:
         # A model that was saved before there were splines lacks their arrays.
