@@ -7,6 +7,9 @@ from eavesdropping import Handlers
 from reconstruction.test_known_leaks import AGE, ALL_ROWS, is_planted, planted, table_one
 from studies import rows
 
+from fedstudy.evaluation.cohort.census import Tallies, table_sizes
+from fedstudy.study.loading.load import load_study
+
 pytestmark = pytest.mark.slow
 
 SMALL = {"model": {"type": "logistic", "hidden": None}, "methods": {"exact": {}}, "evaluation": ALL_ROWS}
@@ -27,9 +30,11 @@ def under(scene, name, *criteria):
     return scene.sites.run(name)
 
 
-def counted_for_the_hub(hub):
+def counted_for_the_hub(hub, study):
     """The totals by criterion, as the hub receives them before anything is hidden."""
-    return hub.of("CountCohort")[-1].body["arrays"]["criteria/records"][0]
+    counts = hub.of("CountCohort")[-1].body["arrays"]["tallies"][0]
+    sizes = table_sizes(load_study(study).variants[0].schema.described)
+    return np.array(Tallies(sizes, counts).by_table(counts)["criteria/records"])
 
 
 @pytest.mark.parametrize("order", [1, -1], ids=["narrowed", "widened"])
@@ -49,7 +54,8 @@ def test_that_patients_sex_from_the_count_of_the_next_criterion(scene, order):
     for key in ["at_most", "below"][::order]:
         hub = under(scene, key, {"column": "age", key: AGE}, WOMEN)
         flow = rows(hub.results.cohort, site="all", section="flow", statistic="records").set_index("item")["value"]
-        counts = counted_for_the_hub(hub) if scene.guarded else flow[["criterion_1", "criterion_2"]].to_numpy()
+        shown = flow[["criterion_1", "criterion_2"]].to_numpy()
+        counts = counted_for_the_hub(hub, scene.sites.study) if scene.guarded else shown
         left[key] = flow["included"] + np.cumsum([0, *counts[::-1]])
     # Those who are included, who are young enough, and who were read.
     apart = np.rint(left["at_most"] - left["below"]).tolist()

@@ -131,7 +131,7 @@ def test_a_sites_small_counts_from_its_sums(scene):
     hub = scene.run(table, masks=False, evaluation=ALL_ROWS, **EXACT)
     shown = rows(hub.results.cohort, item="stage", statistic="count").query("site in ['north', 'south']")
     others = shown.groupby("level")["value"].sum(min_count=2).to_numpy()
-    seen = [(one.site, sums_of(one)["levels_3"][0]) for one in hub.of("Summarise") if "levels_3" in sums_of(one)]
+    seen = [(one.site, sums_of(one)["levels"][0, -3:]) for one in hub.of("Summarise") if "recorded" in sums_of(one)]
     assert seen
     assert any((counts - others * (site == TOTAL))[2] == 3 for site, counts in seen) != scene.guarded
 

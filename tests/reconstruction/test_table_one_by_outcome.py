@@ -80,6 +80,7 @@ def test_a_sites_few_cases_in_a_subgroup_from_the_total_less_the_other_sites(sce
     table.loc[cases_at(table, "west", 2), "sex"] = "f"
     hub = scene.run(table, **keys_for(table, {"column": COLUMN}, evaluation={"subgroups": ["sex"]}))
     shown = sum(heard.body["levels"][0]["patients"][0, 2] for heard in hub.of("ScoreSubgroups") if heard.site != "west")
-    totals = [arrays["cells sex"][0, 1, 0] for heard, arrays in replies(hub) if heard.site == TOTAL]
+    # The two numbers have two cells each, and then come the women.
+    totals = [arrays["cells"][1, 0, 4] for heard, arrays in replies(hub) if heard.site == TOTAL]
     totals.append(one(hub.results.cohort_by_outcome, item="sex", level="f", **{"class": "yes"})["value"])
     assert shown > 0 and [total - shown == 2 for total in totals] == [not scene.guarded] * len(totals)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, Literal, Self
 
@@ -49,9 +50,16 @@ class Column(Settings):
             raise ValueError('A category needs its levels. List them, such as levels = ["no", "yes"].')
         if self.type == "category" and self.range:
             raise ValueError('A category has no range. Remove it, or set type = "number".')
-        if unknown := [level for level in self.labels if code(level) not in map(code, self.levels)]:
+        known = set(map(code, self.levels)) if self.labels else ()
+        if unknown := [level for level in self.labels if code(level) not in known]:
             raise ValueError(f'`labels` has "{unknown[0]}", which is not one of the levels. Mend it, or remove it.')
         return self
+
+
+@dataclass(frozen=True, eq=False)
+class _Starts:
+    columns: dict[str, Column]
+    starts: Ints
 
 
 class Schema(OutcomeKeys):
@@ -103,7 +111,7 @@ class Schema(OutcomeKeys):
         """Returns what a reader sees for a column's level, or for one of the label's classes."""
         column = self.columns.get(name) or self.criteria_columns.get(name)
         labels = column.labels if column else self.class_labels
-        return next((text for key, text in labels.items() if code(key) == code(level)), level)
+        return labels.get(level) or next((text for key, text in labels.items() if code(key) == code(level)), level)
 
     def only(self, columns: Sequence[str], kind: Kind) -> Self:
         """Returns the same outcome with only these columns, in this order, for a model of this kind of data."""
@@ -217,17 +225,23 @@ class Schema(OutcomeKeys):
     @property
     def numbers(self) -> list[int]:
         """Positions of the number columns."""
-        return [at for at, column in enumerate(self.columns.values()) if column.type == "number"]
+        return np.flatnonzero(np.diff(self.level_starts) == 0).tolist()
 
     @property
     def categories(self) -> list[int]:
         """Positions of the category columns."""
-        return [at for at, column in enumerate(self.columns.values()) if column.type == "category"]
+        return np.flatnonzero(np.diff(self.level_starts)).tolist()
 
     @property
     def level_starts(self) -> Ints:
         """Where each column's levels begin in one list of all levels. The last entry is their number."""
-        return np.cumsum([0, *(len(column.levels) for column in self.columns.values())])
+        # Every step asks. A copy of the schema brings this along, but may have other columns.
+        kept: _Starts | None = vars(self).get("_starts")
+        if kept is None or kept.columns is not self.columns:
+            starts = np.cumsum([0, *(len(column.levels) for column in self.columns.values())])
+            starts.flags.writeable = False
+            kept = vars(self)["_starts"] = _Starts(self.columns, starts)
+        return kept.starts
 
 
 def directed_metrics(schema: Schema | None) -> list[str]:

@@ -1,8 +1,11 @@
 """Finds and recodes values that too few patients have. A sum over them would show those patients' own values."""
 
+from itertools import compress
+
 import numpy as np
 
 from fedstudy.arrays import Floats, Ints, Mask, State, count_distinct
+from fedstudy.data.cohort.column_blocks import cell_counts, variety_of
 from fedstudy.data.records import Records, Rows
 from fedstudy.data.schema import Column, Schema
 from fedstudy.outcomes.amounts.amount_outcomes import AMOUNT
@@ -28,10 +31,8 @@ def level_patients(values: Floats, levels: int, patients: Ints) -> Ints:
 
 def commonest(values: Floats, patients: Ints) -> tuple[float, Ints]:
     """Returns a number's commonest value, and counts of the patients with that value, another value and a gap."""
-    gaps = np.isnan(values)
-    distinct, rows = np.unique(values[~gaps], return_counts=True)
-    value = float(distinct[rows.argmax()]) if len(distinct) else np.nan
-    return value, patients_by(np.where(gaps, 2, values != value), 3, patients)
+    usual, having, away, lacking, _ = variety_of(values[:, None], [0], patients)
+    return float(usual[0]), np.concatenate([having, away, lacking])
 
 
 def homes(patients: Floats | Ints, min_count: int, ordered: bool) -> Ints:
@@ -69,8 +70,15 @@ def recodings(schema: Schema, rows: Rows, min_count: int, by_stratum: bool) -> R
     A rare gap is recoded too if what fills it could be rare here. Where no value is common, all become gaps.
     """
     found, groups = {}, groups_of(rows, len(schema.outcome.strata), by_stratum)
-    for at, column in enumerate(schema.columns.values()):
-        values = rows.features[:, at]
+    columns, numbers, categories = list(schema.columns.values()), schema.numbers, schema.categories
+    # Most columns have nothing rare, which is found for all at once.
+    varieties = [variety_of(rows.features, numbers, rows.patients, np.flatnonzero(group)) for group in groups]
+    thin = np.any([one.away < min_count for one in varieties], axis=0)
+    sizes = np.diff(schema.level_starts)[categories]
+    counts = np.delete(cell_counts(rows.features[:, categories], sizes, rows.patients)[1], np.cumsum(sizes + 1) - 1)
+    rare = np.repeat(categories, sizes)[counts < min_count]
+    for at in sorted({*compress(numbers, thin), *rare.tolist()}):
+        values, column = rows.features[:, at], columns[at]
         if column.levels:
             new = _common_levels(values, rows.patients, column, min_count)
         else:

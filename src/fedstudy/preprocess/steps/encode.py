@@ -17,16 +17,13 @@ from fedstudy.preprocess.steps import declared
 def widths(schema: Schema, settings: Preprocess) -> list[int]:
     """Returns the number of inputs that each column becomes."""
     coded = schema.outcome.outputs if settings.encode == "target" else 1
-    return [
-        1 if column.type == "number" else len(column.levels) if settings.encode == "onehot" else coded
-        for column in schema.columns.values()
-    ]
+    levels = np.diff(schema.level_starts)
+    return np.where(levels, levels if settings.encode == "onehot" else coded, 1).tolist()
 
 
 def one_hot(schema: Schema, settings: Preprocess) -> Mask:
     """Marks the inputs that each stand for one level."""
-    hot = [column.type == "category" and settings.encode == "onehot" for column in schema.columns.values()]
-    return np.repeat(np.array(hot, dtype=bool), widths(schema, settings))
+    return np.repeat((np.diff(schema.level_starts) > 0) & (settings.encode == "onehot"), widths(schema, settings))
 
 
 @dataclass(frozen=True)
@@ -45,12 +42,9 @@ class Count(ColumnStep):
 
     def _counts(self, features: Floats, labels: Ints) -> State:
         recorded = ~np.isnan(features)
-        levels = {
-            f"levels_{at}": np.bincount(features[recorded[:, at], at].astype(int), minlength=len(column.levels))
-            for at, column in enumerate(self.schema.columns.values())
-            if column.type == "category"
-        }
-        return levels | {
+        levels = np.bincount(_levels(self.schema, features).ravel(), minlength=self.schema.level_starts[-1] + 1)
+        return {
+            "levels": levels[:-1],
             "strata": np.bincount(labels, minlength=len(self.schema.outcome.strata)),
             "recorded": recorded.sum(axis=0),
             "sum": np.where(recorded, features, 0).sum(axis=0),
@@ -59,9 +53,10 @@ class Count(ColumnStep):
     def update(self, state: State, sums: State) -> State:
         recorded = sums["recorded"]
         fill = sums["sum"] / np.maximum(recorded, 1)
+        starts = self.schema.level_starts
         for at, column in enumerate(self.schema.columns.values()):
             if column.type == "category":
-                levels = sums[f"levels_{at}"]
+                levels = sums["levels"][starts[at] : starts[at + 1]]
                 by_median = column.ordered and self.settings.finds_medians
                 fill[at] = np.searchsorted(levels.cumsum(), recorded[at] / 2) if by_median else levels.argmax()
         return state | {"strata": sums["strata"], "recorded": recorded, "fill": fill}

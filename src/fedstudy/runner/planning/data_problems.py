@@ -55,8 +55,10 @@ def data_problems(summary: SiteSummary) -> Iterator[Problem]:
                 yield Problem("training.keep_best", cause, f"{remedy}, or remove keep_best and patience.")
             if arm.stage or arm.method.has_votes:
                 yield Problem("select" if arm.stage else f"methods.{arm.name}", cause, f"{remedy}.")
-        gappy = [name for name in summary.gappy if name in arm.pipeline(variant.schema).schema.predictors]
-        if arm.preprocess.impute == "none" and not arm.model.takes_gaps and gappy:
+        if arm.preprocess.impute != "none" or arm.model.takes_gaps:
+            continue
+        predictors = arm.pipeline(variant.schema).schema.predictors
+        if gappy := [name for name in summary.gappy if name in predictors]:
             cause = f"The model cannot take gaps, and there are some in {listing(gappy)}."
             yield Problem("preprocess.impute", cause, 'Use "median" or "mean", or set data.max_missing = 0.')
 
