@@ -4,15 +4,15 @@ No number may depend on the cores. So work is cut into the same pieces on any ma
 and the results come back in the pieces' order.
 """
 
+import functools
 import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import copy_context
-from functools import cache
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from threadpoolctl import ThreadpoolController
 
@@ -52,7 +52,7 @@ def _usual() -> int:
     return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, _MOST)
 
 
-@cache
+@functools.cache
 def _libraries() -> ThreadpoolController:
     import scipy.linalg  # noqa: F401  Numba multiplies with its BLAS
 
@@ -62,6 +62,14 @@ def _libraries() -> ThreadpoolController:
 def one_blas_thread() -> AbstractContextManager[object]:
     """Keeps each matrix product on one thread, so that its rounding does not depend on the number of cores."""
     return cast(AbstractContextManager[object], _libraries().limit(limits=1, user_api="blas"))
+
+
+class cached_property(functools.cached_property[Done]):
+    """Python 3.11 holds one lock for all instances while it works out the value, so threads would take turns."""
+
+    def __init__(self, work: Callable[[Any], Done]) -> None:
+        super().__init__(work)
+        self.lock = nullcontext()
 
 
 class _Lent:

@@ -1,11 +1,19 @@
 """What is done in bulk or in blocks for many rows, against doing it plainly."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from fedstudy.arrays import by_blocks, sum_of_blocks
 from fedstudy.codes import code
+from fedstudy.data import cells
 from fedstudy.data.cohort.admission import _sorted, ranks, straddling
+from fedstudy.data.readers.files import delimited
+from fedstudy.data.readers.files.layout import Wanted
+from fedstudy.data.records import Rows
+from fedstudy.data.schema import Schema
+from fedstudy.data.source import Source
+from fedstudy.preprocess.rare import recodings
 
 
 @pytest.mark.parametrize(("rows", "values"), [(0, 2), (15, 2), (3_000, 2), (3_000, 40), (3_000, 10**6)])
@@ -37,3 +45,27 @@ def test_blocks_cover_each_row_once(rows):
     np.testing.assert_array_equal(by_blocks(lambda block: table[block] + 1, rows), table + 1)
     sums = sum_of_blocks(lambda block: {"sum": table[block].sum(axis=0)}, rows)
     assert sums["sum"].tolist() == [rows * (rows - 1), rows**2]
+
+
+def test_a_file_that_is_read_in_batches_keeps_its_rows_in_order(tmp_path, monkeypatch):
+    monkeypatch.setattr(delimited, "_BATCH", 200)
+    monkeypatch.setattr(cells, "MANY_TEXTS", 7)
+    notes = ["plain", "a, comma", "two\nlines", 'a "quote"'] * 25
+    pd.DataFrame({"id": range(100), "note": notes}).to_csv(path := tmp_path / "notes.csv", index=False)
+    table = delimited.read_delimited(path, Source(), Wanted({"id", "note"}))
+    assert table.find("note").by_row().tolist() == notes and not table.problems
+    assert table.find("id").by_row().tolist() == list(map(str, range(100)))
+
+
+@pytest.mark.parametrize("rows_each", [1, 3])
+def test_rare_values_among_many_rows_are_recoded(rows_each):
+    columns = {"sign": {"type": "number"}, "ward": {"type": "category", "levels": ["a", "b", "c"]}}
+    schema = Schema.model_validate({"label": "y", "classes": [0, 1], "columns": columns})
+    patients = np.arange(30_000) // rows_each
+    features, zeros = np.column_stack([patients % 7, patients % 3]).astype(float), 0 * patients
+    rows = Rows(features, patients % 2, patients, zeros, zeros)
+    assert recodings(schema, rows, 5, by_stratum=False) == {}
+    few = np.isin(patients, [0, 3, 4_001, 9_000])
+    features[:] = np.column_stack([few, np.where(few, 2, patients % 2)])
+    found = recodings(schema, rows, 5, by_stratum=False)
+    assert [found[at][0].tolist() for at in (0, 1)] == [np.flatnonzero(few).tolist()] * 2

@@ -4,7 +4,6 @@ import datetime
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from decimal import Decimal
-from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Ints, Mask
 from fedstudy.codes import LAST_ZERO, code, padded_code
+from fedstudy.cores import cached_property, side_by_side
 
 Texts = Any  # a pyarrow array of strings with no nulls
 
@@ -27,6 +27,7 @@ _NUMBER, _EITHER = re.compile(NUMBER), re.compile(EITHER)
 # The usual gaps, as programs spell them.
 _PLAIN_GAPS = frozenset(["", ".", "NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None", "\\N"])
 _PLAIN_GAP_TEXTS = pa.array(sorted(_PLAIN_GAPS))
+MANY_TEXTS = 100_000  # so many are worth a thread
 _FIRST_CELLS = 8
 _FEW_SPELLINGS = 20
 _EXACT_BELOW = 1e15  # a spreadsheet keeps 15 digits
@@ -39,10 +40,19 @@ def texts_of(strings: Iterable[str]) -> Texts:
 
 def fitting(texts: Texts, pattern: str) -> Mask:
     """Marks the texts that match `pattern` from end to end."""
-    if not len(texts):  # compiling the pattern is most of the work in a wide table
-        return np.zeros(0, bool)
-    found = pc.match_substring_regex(texts, f"^(?:{pattern})$")
-    return np.array(found.to_numpy(zero_copy_only=False), dtype=bool)
+    return holding(texts, f"^(?:{pattern})$")
+
+
+def holding(texts: Texts, pattern: str) -> Mask:
+    """Marks the texts that hold a match. Even plain text is found many times faster as a pattern."""
+    found = np.zeros(len(texts), bool)
+
+    def match(start: int) -> None:
+        some = pc.match_substring_regex(texts[start : start + MANY_TEXTS], pattern)
+        found[start : start + MANY_TEXTS] = some.to_numpy(zero_copy_only=False)
+
+    side_by_side(match, range(0, len(texts), MANY_TEXTS))
+    return found
 
 
 def floats_of(texts: Texts, where: Mask) -> Floats:

@@ -4,7 +4,7 @@ from itertools import compress
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints, Mask, State, count_distinct
+from fedstudy.arrays import Floats, Ints, Mask, State, count_distinct, first_rows
 from fedstudy.data.cohort.column_blocks import cell_counts, variety_of
 from fedstudy.data.records import Records, Rows
 from fedstudy.data.schema import Column, Schema
@@ -14,6 +14,8 @@ from fedstudy.preprocess.fitted import MergedLevels
 
 # For each column that changes: the rows that change, and their new values.
 Recodings = dict[int, tuple[Ints, Floats]]
+
+_GLANCE = 20_000  # rows, beyond which a sample is looked at first
 
 
 def patients_by(groups: Ints, size: int, patients: Ints) -> Ints:
@@ -69,15 +71,11 @@ def recodings(schema: Schema, rows: Rows, min_count: int, by_stratum: bool) -> R
 
     A rare gap is recoded too if what fills it could be rare here. Where no value is common, all become gaps.
     """
+    if len(rows) > _GLANCE and not _doubtful(schema, _some_patients(rows), min_count, by_stratum):
+        return {}
     found, groups = {}, groups_of(rows, len(schema.outcome.strata), by_stratum)
-    columns, numbers, categories = list(schema.columns.values()), schema.numbers, schema.categories
-    # Most columns have nothing rare, which is found for all at once.
-    varieties = [variety_of(rows.features, numbers, rows.patients, np.flatnonzero(group)) for group in groups]
-    thin = np.any([one.away < min_count for one in varieties], axis=0)
-    sizes = np.diff(schema.level_starts)[categories]
-    counts = np.delete(cell_counts(rows.features[:, categories], sizes, rows.patients)[1], np.cumsum(sizes + 1) - 1)
-    rare = np.repeat(categories, sizes)[counts < min_count]
-    for at in sorted({*compress(numbers, thin), *rare.tolist()}):
+    columns = list(schema.columns.values())
+    for at in _doubtful(schema, rows, min_count, by_stratum):
         values, column = rows.features[:, at], columns[at]
         if column.levels:
             new = _common_levels(values, rows.patients, column, min_count)
@@ -88,6 +86,22 @@ def recodings(schema: Schema, rows: Rows, min_count: int, by_stratum: bool) -> R
         if len(changed := np.flatnonzero((new != values) & ~(np.isnan(values) & np.isnan(new)))):
             found[at] = changed, new[changed]
     return found
+
+
+def _some_patients(rows: Rows) -> Rows:
+    """Returns one row each of some patients. What is common among those is common among all."""
+    return rows.take(first_rows(rows.patients)[:: 2 * len(rows) // _GLANCE])
+
+
+def _doubtful(schema: Schema, rows: Rows, min_count: int, by_stratum: bool) -> list[int]:
+    """Returns the columns that may have something rare. Most have not, which is found for all at once."""
+    numbers, categories = schema.numbers, schema.categories
+    groups = groups_of(rows, len(schema.outcome.strata), by_stratum)
+    varieties = [variety_of(rows.features, numbers, rows.patients, np.flatnonzero(group)) for group in groups]
+    thin = np.any([one.away < min_count for one in varieties], axis=0)
+    sizes = np.diff(schema.level_starts)[categories]
+    counts = np.delete(cell_counts(rows.features[:, categories], sizes, rows.patients)[1], np.cumsum(sizes + 1) - 1)
+    return sorted({*compress(numbers, thin), *np.repeat(categories, sizes)[counts < min_count].tolist()})
 
 
 def _common_levels(values: Floats, patients: Ints, column: Column, min_count: int) -> Floats:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
+import pyarrow as pa
 from pydantic import ValidationError
 
 from fedstudy import plugins
@@ -162,7 +163,10 @@ def read_source(
 ) -> Reading:
     """Reads labelled records. Images are decoded into `cache`, in each rendering that the study will ask for."""
     parser = Parser(schema, source, site_column, labelled=True)
-    return reader_of(schema, source).read(parser, Decoding(renderings, cache))
+    reading = reader_of(schema, source).read(parser, Decoding(renderings, cache))
+    # Arrow would keep the memory of the file's text for the whole run.
+    pa.default_memory_pool().release_unused()
+    return reading
 
 
 def read_labelled_frame(

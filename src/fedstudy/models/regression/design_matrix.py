@@ -100,7 +100,7 @@ class Design(TypedState):
     def slope_columns(self, features: NDArray[Any]) -> NDArray[Any]:
         """Turns inputs [..., input] into the columns that follow the intercepts. A batch takes [trial, ..., input]."""
         if not (self.splined.size or self.products.size):
-            return features[..., np.atleast_2d(self.used)[0]]
+            return features.compress(np.atleast_2d(self.used)[0], axis=-1)
         if self.used.ndim > 1:
             each = np.broadcast_to(features, (len(self.used), *features.shape[1:]))
             return np.stack([trial.slope_columns(own) for trial, own in zip(self.trials(), each, strict=True)])

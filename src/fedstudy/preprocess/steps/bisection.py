@@ -98,9 +98,10 @@ class Bisection(Search):
         """Returns the state with what the search found added."""
 
     def ordered(self, state: State, rows: Rows) -> Ordered:
-        values, shares = self.values(state, rows).T.astype(np.float64), rows.shares
+        values, shares = self.values(state, rows).T.astype(np.float64, order="C"), rows.shares
         if (shares == 1).all():
-            return Ordered(np.sort(values), None)
+            values.sort()
+            return Ordered(values, None)
         order = np.argsort(values)
         return Ordered(np.take_along_axis(values, order, 1), np.pad(shares[order].cumsum(axis=1), [(0, 0), (1, 0)]))
 

@@ -169,10 +169,12 @@ class Simulator:
         if origin.simulate:
             reading, file = self._parse(origin.data, origin.source, "source", origin.simulate.by)
             dealt, undealt, moved = deal(reading.parsed, origin.data, origin.simulate, origin.seed, file)
-            # Sites that are dealt at random are all one hospital's.
-            judged = next(iter(dealt.values())).judged
-            whole = {file.name: Cohort(Records.join(list(map(as_read, dealt.values()))), {}, judged=judged)}
-            refuse_mismatches(dealt if origin.simulate.by else whole, origin.data, bool(origin.simulate.by))
+            if origin.simulate.by:
+                refuse_mismatches(dealt, origin.data, one_file=True)
+            else:
+                # Sites that are dealt at random are all one hospital's.
+                whole, judged = Records.join(list(map(as_read, dealt.values()))), next(iter(dealt.values())).judged
+                refuse_mismatches({file.name: Cohort(whole, {}, judged=judged)}, origin.data)
             salted = {name: replace(cohort, salt=origin.source.salt or "") for name, cohort in dealt.items()}
             return Simulation(salted, undealt, moved, _with_copies(_remarks(reading), salted))
         cohorts, problems, remarks = {}, list[Problem](), []

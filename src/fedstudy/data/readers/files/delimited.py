@@ -14,7 +14,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from fedstudy.arrays import Ints, Mask
-from fedstudy.data.cells import Cells, Texts, fitting, texts_of
+from fedstudy.cores import side_by_side
+from fedstudy.data.cells import Cells, Texts, fitting, holding, texts_of
 from fedstudy.data.readers.files import layout
 from fedstudy.data.readers.files.layout import LAST_ROWS, TOP_ROWS, Table, Wanted, rows_named
 from fedstudy.data.source import Place
@@ -24,6 +25,7 @@ _SEPARATORS = "\t;|,"  # the comma comes last, since it may be a decimal mark
 _ONE_COLUMN = "\x1f"
 _MAX_LINE = 8_000_000
 _PIECE = 2**20  # characters
+_BATCH = 2**24  # bytes
 _INSIDE_QUOTES = r'(?:[^"]|"")*'
 
 
@@ -42,7 +44,7 @@ def read_delimited(path: Path, source: Place, wanted: Wanted) -> Table:
     records, numbers, top = records[start:], numbers[start:], top[start:]
     layout.check_size(name, len(records), len(header), len(records) * len(wanted.places(header)))
 
-    quoted = _holding(records, '"')
+    quoted = holding(records, '"')
     widths = _widths(records, quoted, separator)
     width = int(np.bincount(widths).argmax())
     layout.check_size(name, columns=width)
@@ -62,17 +64,12 @@ def read_delimited(path: Path, source: Place, wanted: Wanted) -> Table:
         records, quoted, numbers = records.filter(~ragged), quoted[~ragged], numbers[~ragged]
 
     places = wanted.places(header)
-    marked = quoted if separator == "," else _holding(records, ",")
+    marked = quoted if separator == "," else holding(records, ",")
     regional = separator in ";\t" or _has_decimal_commas(_only(records, marked), separator)
     columns = map(Cells.from_arrow, _columns(records, separator, width, places))
-    if quoted.any() and _holding(records, '="').any():
+    if quoted.any() and holding(records, '="').any():
         columns = map(_unwrapped, columns)
     return Table(name, header, dict(zip(places, columns, strict=True)), numbers, regional, problems)
-
-
-def _holding(lines: Texts, text: str) -> Mask:
-    """Marks the lines that hold this text. As a pattern it is found many times faster than as a plain one."""
-    return np.asarray(pc.match_substring_regex(lines, text).to_numpy(zero_copy_only=False))
 
 
 def _only(lines: Texts, where: Mask) -> Texts:
@@ -86,7 +83,7 @@ def _has_decimal_commas(records: Texts, separator: str) -> bool:
     """Looks for decimal commas in every column, since one that the study does not read shows them too."""
     sep, quote = f"\\x{ord(separator):02x}", '"' if separator == "," else '"?'
     number = r"[+-]?(?:0,\d+|[\d.]+,(?:\d\d?|\d{4,}))"
-    return bool(pc.any(pc.match_substring_regex(records, f"(?:^|{sep}){quote} *{number} *{quote}(?:{sep}|$)")).as_py())
+    return bool(holding(records, f"(?:^|{sep}){quote} *{number} *{quote}(?:{sep}|$)").any())
 
 
 def _unwrapped(cells: Cells) -> Cells:
@@ -166,8 +163,8 @@ def _records(name: str, lines: Texts, separator: str) -> tuple[Texts, Ints]:
     if separator == " ":
         lines = pc.replace_substring_regex(pc.utf8_trim_whitespace(lines), " +", " ")
     numbers = np.arange(1, len(lines) + 1)
-    if (quoted := _holding(lines, '"')).any():
-        if _holding(lines, ' "').any():
+    if (quoted := holding(lines, '"')).any():
+        if holding(lines, ' "').any():
             lines = pc.replace_substring_regex(lines, f'(^|{sep}) +"', r'\1"')
         lines, numbers = _join_quoted(name, lines, quoted, separator)
     filled = ~fitting(lines, rf'[\s\x{{a0}}"{sep}]*')
@@ -210,7 +207,8 @@ def _joined(lines: Texts, offsets: Ints) -> Texts:
 
 def _widths(records: Texts, quoted: Mask, separator: str) -> Ints:
     sep = f"\\x{ord(separator):02x}"
-    widths: Ints = pc.count_substring(records, separator).to_numpy() + 1
+    counts = side_by_side(lambda some: pc.count_substring(some, separator).to_numpy(), _batches(records))
+    widths: Ints = np.concatenate(counts) + 1
     # Only a row with the separator inside quotes needs them taken out.
     plain = f'(?:"[^"{sep}]*"|[^"{sep}]*)'
     inside = quoted.copy()
@@ -235,11 +233,20 @@ def _columns(records: Texts, separator: str, width: int, places: list[int]) -> l
     if not places or not len(records):
         return [texts_of([]) for _ in places]
     names = [str(at) for at in places]
-    text = _joined(pa.concat_arrays([records, texts_of([""])]), np.array([0, len(records) + 1]))
-    table = pyarrow.csv.read_csv(
-        pa.BufferReader(text[0].as_buffer()),
-        pyarrow.csv.ReadOptions(column_names=[str(at) for at in range(width)], block_size=2 * _MAX_LINE),
+    options = (
+        pyarrow.csv.ReadOptions(use_threads=False, block_size=2 * _MAX_LINE, column_names=list(map(str, range(width)))),
         pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True),
         pyarrow.csv.ConvertOptions(include_columns=names, column_types=dict.fromkeys(names, pa.string())),
     )
-    return list(table.columns)
+
+    def read(some: Texts) -> Any:
+        text = _joined(pa.concat_arrays([some, texts_of([""])]), np.array([0, len(some) + 1]))
+        return pyarrow.csv.read_csv(pa.BufferReader(text[0].as_buffer()), *options)
+
+    return list(pa.concat_tables(side_by_side(read, _batches(records))).columns)
+
+
+def _batches(records: Texts) -> list[Texts]:
+    """Cuts the records into batches that are split side by side, and whose copies take little memory."""
+    step = max(len(records) * _BATCH // max(records.nbytes, 1), 1)
+    return [records[start : start + step] for start in range(0, max(len(records), 1), step)]

@@ -11,7 +11,8 @@ import numpy as np
 
 from fedstudy.arrays import Ints, Mask
 from fedstudy.codes import code
-from fedstudy.data.cells import USUAL_GAPS, Cells, is_number
+from fedstudy.cores import side_by_side
+from fedstudy.data.cells import MANY_TEXTS, USUAL_GAPS, Cells, is_number
 from fedstudy.problems import Problem, StudyError, counted, listing
 
 MAX_BYTES = 2_000_000_000
@@ -212,7 +213,8 @@ def check_totals(table: Table) -> list[Problem]:
     """Looks for a row of totals or means that has no label, and is known by its arithmetic."""
     count = len(table.lines)
     rows = range(max(count - LAST_ROWS, 2), count)
-    found = [_last_cells(cells, rows) for cells in list(table.columns.values())[:_MOST_COLUMNS] if rows]
+    columns = list(table.columns.values())[: _MOST_COLUMNS * bool(rows)]
+    found = side_by_side(lambda cells: _last_cells(cells, rows), columns, worth_it=count > MANY_TEXTS)
     for row, cells in zip(rows, map(Counter, zip(*found, strict=True)), strict=False):
         summing = cells["sum"] + cells["mean"] > max(cells["number"], 1)
         if cells["sure sum"] or (summing and cells["unusual gap"] and not cells["word"]):
