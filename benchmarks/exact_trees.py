@@ -3,8 +3,8 @@
     python benchmarks/exact_trees.py [--rows 200000] [--columns 20] [--trees 100] [--depth 6] [--repeats 3]
 
 Both are timed from rows in memory to a finished booster, so both times include finding the bins. fedstudy's also
-includes every message as bytes, and its checkpoints. It runs the sites one after another on one thread. XGBoost runs
-on one thread and on all, and the ratio is to the faster. Each time is the least of the repeats, which take turns.
+includes every message as bytes, and its checkpoints. Its sites share all cores. XGBoost runs on one thread and on
+all, and the ratio is to the faster. Each time is the least of the repeats, which take turns.
 """
 
 import argparse
@@ -22,6 +22,7 @@ from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 from fedstudy import load_study
+from fedstudy.cores import using_jobs
 from fedstudy.federation.store import Checkpoints
 from fedstudy.methods.method import Run
 from fedstudy.runner.planning.plan import plan
@@ -59,7 +60,7 @@ def exact(planned):
     """On new sites and an empty store, so that nothing is left from an earlier repeat."""
     variant = planned.study.variants[0]
     arm = variant.arms["exact"]
-    with tempfile.TemporaryDirectory() as work:
+    with tempfile.TemporaryDirectory() as work, using_jobs(None):
         federation, pool = planned.simulations[0].open(variant, Path(work) / "sites")
         run = Run(
             arm=arm,

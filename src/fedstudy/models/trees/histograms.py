@@ -13,25 +13,10 @@ from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Ints, Mask
 from fedstudy.data.records import Rows
-from fedstudy.models.neural.compiled import compiled
+from fedstudy.models.compiler import compiled
 from fedstudy.models.trees.forest import Forest, TreeSetup
 from fedstudy.models.trees.gradients import Derivatives
-
-_NO_CODE = np.iinfo(np.uint16).max
-
-
-@compiled
-def _add(
-    sums: Floats, slots: Ints, bins: NDArray[np.int32], gradients: Floats, hessians: Floats, shares: Floats
-) -> None:
-    """Adds each row to its bins [row, input], in its slot of `sums`. A row with the slot -1 is passed over."""
-    for row in range(len(slots)):
-        if slots[row] >= 0:
-            node, gradient, hessian, share = sums[slots[row]], gradients[row], hessians[row], shares[row]
-            for place in bins[row]:
-                node[place, 0] += gradient
-                node[place, 1] += hessian
-                node[place, 2] += share
+from fedstudy.models.trees.row_loops import INPUTS_AT_ONCE, LANES, add_leaves, histograms_of, in_fixed_point, part_rows
 
 
 class BinnedRows:
@@ -39,28 +24,28 @@ class BinnedRows:
 
     def __init__(self, setup: TreeSetup, rows: Rows) -> None:
         """Bins rows whose features are already the model's inputs."""
-        labels, self._shares = rows.labels, rows.shares
-        self._setup, self._codes = setup, setup.bins.codes(rows.features)
+        self._setup, self._by_input = setup, setup.bins.codes(rows.features)
         # Compiled code checks no index.
-        if (self._codes >= setup.bins.sizes[:, None]).any():
-            raise ValueError("The edges do not rise")
-        self._bins = (self._codes.T + setup.bins.starts).astype(np.int32, order="C")
-        self._gappy = not self._codes.all()
+        if (
+            len(self._by_input) != len(setup.bins.sizes)
+            or (self._by_input.max(axis=1, initial=0) >= setup.bins.sizes).any()
+        ):
+            raise ValueError("The edges do not rise, or are of other inputs")
+        self._by_row, self._starts = (
+            np.ascontiguousarray(self._by_input.T),
+            np.append(setup.bins.starts, setup.bins.cells),
+        )
         self._derivatives = Derivatives(setup, rows)
-        self._weights = setup.weights[labels] * setup.unit
-        self._rows = np.arange(len(labels))
+        self._weights = setup.weights[rows.labels] * setup.unit
+        self._figures = np.zeros((setup.outputs, len(rows), 3))
+        self._figures[..., 2] = rows.shares
         self._seen: Forest | None = None
 
     def histograms(self, forest: Forest, nodes: Ints) -> Floats:
         """Returns [node, bin, (gradient, hessian, patients)] for leaves of the round that is growing."""
         self._follow(forest)
-        splits, _ = forest.span(len(forest.ends), self._setup.outputs)
-        slots = np.full(self._setup.outputs + 2 * (splits.stop - splits.start), -1)
-        slots[nodes] = np.arange(len(nodes))
-        sums = np.zeros((len(nodes), self._setup.bins.cells, 3))
-        for at, gradients, hessians in zip(self._at, self._gradients, self._hessians, strict=True):
-            _add(sums, slots.take(at), self._bins, gradients, hessians, self._shares)
-        return sums
+        scratch = _aligned_zeros(min(INPUTS_AT_ONCE * int(self._setup.bins.sizes.max()), self._setup.bins.cells))
+        return histograms_of(self._spans[nodes], self._order, self._by_row, self._starts, self._figures, scratch)
 
     def by_period(self, forest: Forest) -> Floats:
         """Returns the events that each period has and that the finished rounds expect, as `Derivatives` sums them."""
@@ -75,46 +60,41 @@ class BinnedRows:
         afresh = seen is None or not forest.extends(seen)
         if seen is None or afresh:
             seen = Forest.bare(self._setup)
-            self._logits = np.repeat(self._setup.prior[:, None], len(self._rows), axis=1)
+            self._logits = np.full(self._figures.shape[:2], self._setup.prior[:, None])
             self._begin_round()
         for number in range(len(seen.ends), len(forest.ends) + 1):
             splits, nodes = forest.span(number, self._setup.outputs)
-            self._descend(forest.splits[splits], max(len(seen.splits) - splits.start, 0))
+            self._descend(forest.splits[splits][max(len(seen.splits) - splits.start, 0) :].astype(np.int64))
             if number < len(forest.ends):
-                self._logits += forest.values[nodes].astype(np.float64).take(self._at)
+                values = forest.values[nodes].astype(np.float64).reshape(len(self._spans))
+                add_leaves(self._logits, values, self._spans, self._order)
                 self._begin_round()
         if afresh or len(forest.ends) > len(seen.ends):
-            self._differentiate(forest)
+            in_fixed_point(self._figures, *self._derivatives.at(self._logits, forest.factors), self._weights)
         self._seen = forest
 
     def _begin_round(self) -> None:
         """Puts every row back at the roots."""
-        self._at: Ints = np.repeat(np.arange(self._setup.outputs)[:, None], len(self._rows), axis=1)
+        outputs, rows = self._logits.shape
+        self._order = np.tile(np.arange(rows, dtype=np.uint32), outputs)
+        # By node: where its rows start and stop in the order, and its output. A node that is split has no rows.
+        self._spans = np.array([(output * rows, (output + 1) * rows, output) for output in range(outputs)], np.int64)
 
-    def _differentiate(self, forest: Forest) -> None:
-        gradients, hessians = self._derivatives.at(self._logits, forest.factors)
-        self._gradients = np.rint(gradients * self._weights)
-        # A hessian is never 0, so that only an empty cell has no hessian.
-        self._hessians = np.maximum(np.rint(hessians * self._weights), 1)
+    def _descend(self, splits: Ints) -> None:
+        """Moves the rows through more of the round's splits."""
+        known = len(self._spans)
+        for number, (node, column, _, _) in enumerate(splits.tolist()):
+            if not (0 <= node < known + 2 * number and 0 <= column < len(self._by_input)):
+                raise ValueError("A split names a node or an input that does not exist")
+        self._spans = np.concatenate([self._spans, np.empty((2 * len(splits), 3), np.int64)])
+        part_rows(splits, known, self._spans, self._order, self._by_input, np.empty(len(self._weights), np.uint32))
 
-    def _descend(self, splits: Ints, done: int) -> None:
-        """Moves the rows through one round's splits after the first `done`, a level at a time."""
-        while done < len(splits):
-            known = self._setup.outputs + 2 * done
-            count = int(np.logical_and.accumulate(splits[done:, 0] < known).sum())
-            if not count:
-                raise ValueError("A split names a node that does not exist")
-            nodes, inputs, cuts, gaps_left = splits[done : done + count].astype(np.int64).T
-            left, start = np.arange(known), np.zeros(known, dtype=np.int64)
-            cut, gaps_right = np.full(known, _NO_CODE, dtype=np.uint16), np.zeros(known, dtype=bool)
-            left[nodes], start[nodes] = known + 2 * np.arange(count), inputs * len(self._rows)
-            cut[nodes], gaps_right[nodes] = cuts, gaps_left == 0
-            codes = self._codes.take(start.take(self._at) + self._rows)
-            right = codes >= cut.take(self._at)
-            if self._gappy:
-                right |= (codes == 0) & gaps_right.take(self._at)
-            self._at = left.take(self._at) + right
-            done += count
+
+def _aligned_zeros(bins: int) -> Floats:
+    """Returns [bin, lane], in which no bin lies across two lines of the cache."""
+    room = np.zeros((bins + 1) * LANES)
+    start = -room.ctypes.data // room.itemsize % LANES
+    return room[start : start + bins * LANES].reshape(bins, LANES)
 
 
 @compiled

@@ -27,7 +27,8 @@ class _Records(Message):
 
     def records(self) -> Records:
         held: dict[str, Any] = dict.fromkeys(one.name for one in fields(Records)) | self.numbers
-        return Records(**held | {"ids": None if self.ids is None else np.array(self.ids, dtype=object)})
+        held["ids"] = None if self.ids is None else np.array(self.ids, dtype=object)
+        return Records(**held)
 
 
 class SentCohort(Message):

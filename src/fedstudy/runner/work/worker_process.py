@@ -53,7 +53,7 @@ def _opened(request: OpenVariant, progress: Callable[[str, float], None]) -> Var
         raise RunError("A file that the study names has changed since the run began.")
     variant = next(variant for variant in study.variants if variant.name == request.variant)
     cohorts = {name: sent.cohort() for name, sent in request.cohorts.items()}
-    sites = Simulation(cohorts, request.undealt, held_out=request.predictions and HeldOut(request.predictions))
+    sites = Simulation(cohorts, request.undealt, held_out=HeldOut(request.predictions) if request.predictions else None)
     # They load before it takes an assignment, which the run could finish in that time.
     for library in {library for arm in variant.arms.values() for library in arm.model.libraries}:
         import_module(library)
