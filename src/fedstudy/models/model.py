@@ -23,6 +23,8 @@ Ratio = Literal["odds_ratio", "hazard_ratio", "rate_ratio"]
 # An extra is a figure of the fit, such as a dispersion or a chosen penalty. It has no interval and no test.
 TermKind = Literal["intercept", "threshold", "site", "slope", "extra"]
 
+_SCORED_AT_ONCE = 32_768  # rows
+
 
 class FirstLayer(NamedTuple):
     """One trial's model in two steps, of which the first adds up a term for each input.
@@ -257,11 +259,16 @@ class Model(Described):
         return {}
 
     def outputs_for(self, states: State, inputs: Inputs) -> Floats:
-        return self.outputs(states, inputs.features)
+        return self._in_blocks(states, inputs.features)
+
+    def _in_blocks(self, states: State, features: NDArray[np.float32]) -> Floats:
+        """Returns the `outputs`, without holding a model's inner layers for millions of rows at once."""
+        starts = range(0, max(features.shape[1], 1), _SCORED_AT_ONCE)
+        return np.hstack([self.outputs(states, features[:, start : start + _SCORED_AT_ONCE]) for start in starts])
 
     def scores(self, states: State, inputs: Inputs | NDArray[np.float32]) -> Floats:
         """Returns the outputs [trial, row, output]. They are rounded, so that equal rows tie wherever they stand."""
-        outputs = self.outputs_for(states, inputs) if isinstance(inputs, Inputs) else self.outputs(states, inputs)
+        outputs = self.outputs_for(states, inputs) if isinstance(inputs, Inputs) else self._in_blocks(states, inputs)
         return outputs.astype(np.float32).astype(np.float64)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints, Mask, State, by_blocks, pick
+from fedstudy.arrays import Floats, Ints, Mask, State, by_blocks, pick, row_blocks
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part, Rows
 from fedstudy.data.schema import Schema
@@ -304,7 +304,9 @@ class Pipeline:
         for at, rows in enumerate(each()):
             values.append(rows.values)
             labels[at, : len(rows)], patients[at, : len(rows)] = rows.labels, rows.patients
-            features[at, : len(rows)] = self.apply(pick(fitted, at), rows.features, rows.groups if cross_fit else None)
+            own, state = features[at, : len(rows)], pick(fitted, at)
+            for block in row_blocks(len(rows)):
+                own[block] = self.apply(state, rows.features[block], rows.groups[block] if cross_fit else None)
         return Inputs(features, labels, sizes, patients=patients, values=padded_values(values))
 
 
