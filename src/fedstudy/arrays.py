@@ -56,8 +56,9 @@ def pick(stacked: State, trials: int | slice | NDArray[np.int64]) -> State:
 
 def ratio(top: NDArray[Any], bottom: NDArray[Any]) -> Floats:
     """Divides, and gives NaN wherever the bottom is not positive."""
-    shape = np.broadcast_shapes(np.shape(top), np.shape(bottom))
-    result: Floats = np.divide(top, bottom, out=np.full(shape, np.nan), where=bottom > 0)
+    result = np.empty(np.broadcast(top, bottom).shape)
+    result.fill(np.nan)
+    np.divide(top, bottom, out=result, where=bottom > 0)
     return result
 
 
@@ -97,6 +98,13 @@ def sum_of_blocks(work: Callable[[slice], State], rows: int) -> State:
 def distinct_numbers(numbers: Ints) -> list[int]:
     """Returns the different values among numbers from 0, such as sites, in rising order."""
     return np.flatnonzero(np.bincount(numbers)).tolist()
+
+
+def rows_of_each(numbers: Ints) -> list[tuple[int, Ints]]:
+    """Returns each of those values with its rows. A mask for each would cost the sites times all their rows."""
+    counts, order = np.bincount(numbers), np.argsort(numbers, kind="stable")
+    held = np.flatnonzero(counts)
+    return list(zip(held.tolist(), np.split(order, counts[held].cumsum()), strict=False))
 
 
 def count_distinct(numbers: Ints) -> int:

@@ -98,10 +98,11 @@ class Incremental(Alone):
     def problems(self, model: Model, training_sites: list[str] | None) -> Iterator[Problem]:
         if training_sites is None or self.order == "cases":
             return
-        strangers = [site for site in self.order if code(site) not in map(code, training_sites)]
+        training, listed = set(map(code, training_sites)), set(map(code, self.order))
+        strangers = [site for site in self.order if code(site) not in training]
         for site in strangers:
             yield Problem("order", f'"{site}" is not a site that trains.', suggest(site, training_sites))
-        lacking = [site for site in training_sites if code(site) not in map(code, self.order)]
+        lacking = [site for site in training_sites if code(site) not in listed]
         if lacking and not strangers:
             yield Problem("order", f"It leaves out {listing(lacking)}.", "List every site that trains.")
 

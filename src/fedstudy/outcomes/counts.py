@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
@@ -132,9 +132,12 @@ class Layout(ABC):
     def shared_grid(self, bins: int) -> Floats:
         """Returns the score at the centre of each shared bin, as [curve, bin]."""
         centre, spread = self.origin
-        return np.tile(
-            centre + spread * np.sinh(((np.arange(bins) + 0.5) / bins * 2 - 1) * _REACH), (len(self.curves), 1)
-        )
+        return np.repeat([centre + spread * _bin_centres(bins)], len(self.curves), axis=0)
+
+
+@cache
+def _bin_centres(bins: int) -> Floats:
+    return np.sinh(((np.arange(bins) + 0.5) / bins * 2 - 1) * _REACH)
 
 
 def shared_bins(odds: Floats, bins: int) -> Ints:

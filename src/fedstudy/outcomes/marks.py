@@ -1,6 +1,8 @@
 """Puts scored rows into the cells of `Counts`, and keeps what each row added."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -9,7 +11,7 @@ from fedstudy.arrays import Floats, Ints
 from fedstudy.outcomes.counts import Counts, Crowd, Entries, Layout, Scored, shared_bins
 
 if TYPE_CHECKING:
-    from scipy.sparse import csr_array
+    from scipy.sparse import csc_array, csr_array
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,22 @@ class Marks:
 
     def recount(self, repeats: Floats) -> Counts:
         """Counts each row as often as `repeats` [replicate, row] says."""
-        return Counts((self.matrix().T @ repeats.T).T, self.layout, self.grid)
+        return Counts((self._by_cell @ repeats.T).T, self.layout, self.grid)
+
+    @cached_property
+    def _by_cell(self) -> "csc_array[np.float64]":
+        matrix = self.matrix()
+        if self.places.shape[1] > self.layout.sums + len(self.grid):
+            # These are marks that were `added`, so many of a row's share a cell.
+            matrix = matrix.copy()
+            matrix.sum_duplicates()
+        return matrix.T
+
+    @classmethod
+    def added(cls, each: Sequence[Self]) -> Self:
+        """Returns marks that count as all these do together. They must be of the same rows, and on one grid."""
+        places, amounts = np.hstack([one.places for one in each]), np.hstack([one.amounts for one in each])
+        return replace(each[0], places=places, amounts=amounts)
 
 
 def bins_of(layout: Layout, scores: Floats, bins: int) -> Ints:

@@ -40,7 +40,7 @@ class Metric:
     in_unit: bool = False  # it is in the outcome's unit
     log_scale: bool = False  # its interval is made for the logarithm of its distance from its one bound
     horizon: float | None = None  # the time that it is about
-    stacks: bool = False  # `compute` reads the histograms, and also takes a grid with the leading axes of the counts
+    stacks: bool = False  # `compute` and `gradient` also take a grid that has the histograms' leading axes
 
     def of(self, counts: Counts) -> Floats:
         """Computes it, also for a `Counts.stack`."""
@@ -81,14 +81,19 @@ def observed_over_expected(observed: Floats, expected: Floats) -> Floats:
 
 
 def gradient(metrics: Collection[Metric], counts: Counts) -> Floats:
-    """Returns how each metric of one group changes with each cell, as [cell, metric], or 0 where it is undefined."""
+    """Returns how each metric changes with each cell, as [..., cell, metric], or 0 where it is undefined.
+
+    The counts are of one group, or a `Counts.stack`.
+    """
     first, found = counts.layout.sums, _of_histograms(metrics, counts)
     # The others are smooth in the sums, so a small step differentiates them.
-    used = np.flatnonzero(counts.cells[:first])
-    for cells in np.array_split(used, 1 + len(used) * first // _NUMBERS_AT_ONCE):
-        steps = 1e-4 * counts.cells[cells]
-        found[cells] = _changes(metrics, counts, (cells[:, None] == np.arange(first)) * steps[:, None]) / steps[:, None]
-    return np.where(np.isfinite(found).all(axis=0), found, 0)
+    sums = counts.cells[..., :first]
+    used = np.flatnonzero(sums.reshape(-1, first).any(axis=0))
+    for cells in np.array_split(used, 1 + len(used) * sums.size // _NUMBERS_AT_ONCE):
+        steps = 1e-4 * sums[..., cells, None]
+        changes = _changes(metrics, counts, (cells[:, None] == np.arange(first)) * steps)
+        found[..., cells, :] = changes / np.where(steps == 0, 1, steps)
+    return np.where(np.isfinite(found).all(axis=-2, keepdims=True), found, 0)
 
 
 def moved_by(metrics: Collection[Metric], counts: Counts, moves: "csr_array[np.float64]") -> Floats:
@@ -102,19 +107,24 @@ def moved_by(metrics: Collection[Metric], counts: Counts, moves: "csr_array[np.f
 
 
 def _of_histograms(metrics: Collection[Metric], counts: Counts) -> Floats:
-    first, found = counts.layout.sums, np.zeros((len(counts.cells), len(metrics)))
+    first, found = counts.layout.sums, np.zeros((*counts.cells.shape, len(metrics)))
+    inputs = *counts.histograms, counts.grid
     for at, metric in enumerate(metrics):
         if metric.gradient:
             with np.errstate(all="ignore"):
-                found[first:, at] = np.ravel(metric.gradient(*counts.histograms, counts.grid)) / len(counts.grid)
+                if metric.stacks or counts.grid.ndim == 2:
+                    sides = np.stack(metric.gradient(*inputs), axis=counts.grid.ndim - 2)
+                else:
+                    sides = np.array(list(map(metric.gradient, *inputs)))
+            found[..., first:, at] = sides.reshape(*counts.cells.shape[:-1], -1) / counts.grid.shape[-2]
     return found
 
 
 def _changes(metrics: Collection[Metric], counts: Counts, moves: Floats) -> Floats:
-    """Returns how small moves [move, cell] of the sums change the metrics that have no gradient."""
-    sums, found = counts.cells[: counts.layout.sums], np.zeros((len(moves), len(metrics)))
-    stepped = replace(counts, cells=sums + np.stack([moves, -moves]), grid=counts.grid[:, :0])
+    """Returns how small moves [..., move, cell] of the sums change the metrics that have no gradient."""
+    sums, found = counts.cells[..., None, : counts.layout.sums], np.zeros((*moves.shape[:-1], len(metrics)))
+    stepped = replace(counts, cells=sums + np.stack([moves, -moves]), grid=np.zeros((counts.grid.shape[-2], 0)))
     for at, metric in enumerate(metrics):
         if not metric.gradient:
-            found[:, at] = np.subtract(*metric.compute(stepped)) / 2
+            found[..., at] = np.subtract(*metric.compute(stepped)) / 2
     return found

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedstudy.arrays import Ints, Mask, count_distinct, distinct_numbers
+from fedstudy.arrays import Ints, Mask, count_distinct, rows_of_each
 from fedstudy.data.cohort.outliers import Detector, outlying
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part, Rows
@@ -110,7 +110,7 @@ class RowFilter:
         split = trial._replace(seed=0)
         if split not in known:
             known[split] = np.zeros(len(rows), dtype=bool)
-            for place, own in _by_site(rows):
+            for place, own in rows_of_each(rows.sites):
                 flagged, patients = outlying(self.site.schema, rows.features[own], self.outliers), rows.patients[own]
                 if 0 < (found := count_distinct(patients[flagged])) < self.fewest_outliers:
                     rng = generator(self.site.seed_of(place), split.draw, "with outliers", place)
@@ -131,14 +131,10 @@ class RowFilter:
     def _balance(self, trial: Trial) -> tuple[Rows, Ints]:
         assert self.balance
         (rows,), pieces, origins = self._typical([trial]), [], []
-        for place, own in _by_site(rows):
+        for place, own in rows_of_each(rows.sites):
             rng = generator(self.site.seed_of(place), trial.draw, "balance", place)
             piece, origin = balanced(rows.take(own), self.balance, self.site.schema, rng)
             pieces.append(piece.features)
-            origins.append(np.flatnonzero(own)[origin])
+            origins.append(own[origin])
         origin = np.concatenate(origins)
         return replace(rows.take(origin), features=np.concatenate(pieces)), origin
-
-
-def _by_site(rows: Rows) -> Iterator[tuple[int, Mask]]:
-    return ((place, rows.sites == place) for place in distinct_numbers(rows.sites))

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -224,7 +224,12 @@ def _resolved(arm: Arm) -> dict[str, Any]:
 
 def is_test_site(site: str, origin: Origin, evaluation: Evaluation) -> bool:
     held_out = origin.simulate is not None and bool(origin.simulate.holdout) and site == HOLDOUT
-    return held_out or evaluation.test == 1 or code(site) in map(code, evaluation.test_sites)
+    return held_out or evaluation.test == 1 or code(site) in _codes(*evaluation.test_sites)
+
+
+@lru_cache(maxsize=8)
+def _codes(*sites: str) -> frozenset[str]:
+    return frozenset(map(code, sites))
 
 
 @dataclass(frozen=True)

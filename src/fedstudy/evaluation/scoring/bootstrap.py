@@ -9,50 +9,103 @@ from fedstudy.codes import code
 from fedstudy.federation.site import Site
 from fedstudy.outcomes.counts import Counts
 from fedstudy.outcomes.marks import Marks
+from fedstudy.outcomes.metric import gradient
 from fedstudy.outcomes.outcome import Outcome
 from fedstudy.seeds import generator
 
 REPLICATES = 1_000
 _BLOCK = 5_000_000  # numbers held at once
+_SUMS = "deviations", "deviations_defined"
+# Where a site is scored with more models than this, only so many scorings are resampled in full.
+MOST_IN_FULL, SAMPLED = 20, 10
+
+Blocks = Iterator[tuple[slice, Floats]]
 
 
-def resamples(site: Site, patients: Ints, cells: int, *purpose: str) -> Iterator[tuple[slice, Floats]]:
+def resamples(site: Site, patients: Ints, cells: int, *purpose: str) -> Blocks:
     """Yields blocks of [replicate, row], which say how often each row's patient was drawn.
 
     Counts that leave have a `purpose` of their own, or they would show the draws behind the site's own metrics.
     """
     distinct, patient_of_row = np.unique(patients, return_inverse=True)
     count, rng = len(distinct), generator(site.seed_of(site.place), "bootstrap", code(site.name), *purpose)
+    is_plain = np.array_equal(distinct, patients)
     block = max(_BLOCK // (len(patients) + cells), 1)
     for first in range(0, REPLICATES, block):
         last = min(first + block, REPLICATES)
         drawn = rng.integers(count, size=(last - first, count))
         drawn += count * np.arange(last - first)[:, None]
         times = np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape)
-        yield slice(first, last), times.T[patient_of_row].astype(np.float64).T
+        # Each row's replicates lie together, as a product with a sparse matrix needs them.
+        by_row = times.T if is_plain else times.T[patient_of_row]
+        yield slice(first, last), by_row.astype(np.float64, order="C").T
 
 
 def deviations(outcome: Outcome, replicates: Counts, original: Counts) -> State:
     """Returns how far each replicate's metrics lie from the original's. Sums of these average over trials."""
-    away = outcome.measure(replicates) - outcome.measure(original)
-    return {"deviations": np.nan_to_num(away), "deviations_defined": (~np.isnan(away)).astype(np.float64)}
+    return dict(zip(_SUMS, _with_defined(outcome.measure(replicates) - outcome.measure(original)), strict=True))
 
 
-def site_deviations(site: Site, scored: Sequence[Marks], patients: Ints) -> State:
-    """Returns the bootstrap's deviations [replicate, metric], summed over several scorings of the same rows."""
-    outcome = site.schema.outcome
-    sums = {name: np.zeros((REPLICATES, len(outcome.metrics))) for name in ("deviations", "deviations_defined")}
-    for block, repeats in resamples(site, patients, scored[0].cells):
-        for marks in scored:
-            for name, part in deviations(outcome, marks.recount(repeats), marks.count()).items():
-                sums[name][block] += part
-    return {name: in_secret_order(site, part) for name, part in sums.items()}
+def site_deviations(site: Site, scored: Sequence[Marks], patients: Ints, models: int = 1) -> State:
+    """Returns the bootstrap's deviations [replicate, metric], summed over some `models`' scorings of the same rows."""
+    outcome, counts = site.schema.outcome, [marks.count() for marks in scored]
+    summing = _in_full if models <= MOST_IN_FULL else _by_a_sample
+    summed = summing(outcome, scored, counts, resamples(site, patients, scored[0].cells))
+    return dict(zip(_SUMS, in_secret_order(site, summed), strict=True))
+
+
+def _in_full(outcome: Outcome, scored: Sequence[Marks], counts: Sequence[Counts], blocks: Blocks) -> Floats:
+    """Returns the sums of the deviations and how many are defined, as [2, replicate, metric]."""
+    summed, originals = np.zeros((2, REPLICATES, len(outcome.metrics))), outcome.measure_each(counts)
+    for block, repeats in blocks:
+        for marks, original in zip(scored, originals, strict=True):
+            summed[:, block] += _with_defined(outcome.measure(marks.recount(repeats)) - original)
+    return summed
+
+
+def _by_a_sample(outcome: Outcome, scored: Sequence[Marks], counts: Sequence[Counts], blocks: Blocks) -> Floats:
+    """Returns nearly the same, at the cost of a few scorings.
+
+    To first order a deviation is a sum of the rows' influences, and those add up over all scorings. What is left is
+    small, so a sample of the scorings stands for all in that, and in how often a resample has a value.
+    """
+    originals = outcome.measure_each(counts)
+    sample: dict[int, Floats] = {}
+    chosen, of_all = set(np.random.default_rng(0).permutation(len(scored))[:SAMPLED].tolist()), np.zeros(())
+    for at, influences in enumerate(_influences(outcome, scored, counts)):
+        of_all = of_all + np.where(np.isnan(originals[at]), 0, influences)
+        sample |= {at: influences} if at in chosen else {}
+    first_order, summed = np.zeros((REPLICATES, len(outcome.metrics))), np.zeros((2, REPLICATES, len(outcome.metrics)))
+    for block, repeats in blocks:
+        more = repeats - 1
+        first_order[block] = more @ of_all
+        for at, influences in sample.items():
+            away = outcome.measure(scored[at].recount(repeats)) - originals[at]
+            summed[:, block] += _with_defined(away - more @ influences)
+    everyone, few = ((~np.isnan(own)).sum(axis=0) for own in (originals, originals[list(sample)]))
+    rest, share = summed / np.maximum(few, 1)
+    share[:, few == 0] = 1
+    return np.array([first_order * share + rest * everyone, share * everyone])
+
+
+def _with_defined(away: Floats) -> Floats:
+    return np.array([np.nan_to_num(away), ~np.isnan(away)])
+
+
+def _influences(outcome: Outcome, scored: Sequence[Marks], counts: Sequence[Counts]) -> Iterator[Floats]:
+    """Yields for each scoring what one more copy of each row would add, as [row, metric]."""
+    step = max(_BLOCK // (scored[0].cells * len(outcome.metrics) * 4), 1)
+    for first in range(0, len(scored), step):
+        slopes = gradient(outcome.metrics.values(), Counts.stack(counts[first : first + step]))
+        yield from (marks.matrix() @ own for marks, own in zip(scored[first:], slopes, strict=False))
 
 
 def in_secret_order(site: Site, replicates: Floats) -> Floats:
-    """Shuffles each metric's replicates into an order of its own, which is the same for every arm.
+    """Shuffles each metric of [..., replicate, metric] into an order of its own, which is the same for every arm.
 
     Side by side, two metrics could be regressed on each other for the risk of a patient who moves them both.
     """
     rng = generator(site.seed_of(site.place), "bootstrap", code(site.name), "order")
-    return np.take_along_axis(replicates, rng.permuted(np.indices(replicates.shape)[0], axis=0), axis=0)
+    count, metrics = replicates.shape[-2:]
+    order = rng.permuted(np.broadcast_to(np.arange(count)[:, None], (count, metrics)), axis=0)
+    return replicates[..., order, np.arange(metrics)]

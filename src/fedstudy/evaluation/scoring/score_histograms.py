@@ -130,39 +130,41 @@ class CountScores(OfScores):
         return self.edges is None and (self.part != Part.TEST or withheld_at(site, self.trials) != Withheld.RESULTS)
 
     def run(self, site: Site) -> Sums:
-        each = added(self._count(site, predictor) for predictor in self.predictors)
-        return Sums(arrays={name: part / len(self.predictors) for name, part in each.items()})
-
-    def _count(self, site: Site, held: Held) -> State:
-        recipe, trials, predictor = site.arm(self.arm, Recipe), self.trials, opened(site, held)
-        if self.bootstrap is not None:
-            one = slice(self.bootstrap, self.bootstrap + 1)
-            predictor, trials = predictor.of_trials(one), trials[one]
-        outcome, scored = site.schema.outcome.about(self.origin), self.scored_by(site, trials, predictor)
+        outcome, rules = site.schema.outcome.about(self.origin), site.arm(self.arm, Recipe).rules
+        at = slice(None) if self.bootstrap is None else slice(self.bootstrap, self.bootstrap + 1)
+        trials, cohort = self.trials[at], site.cohort.records.values
         # A choice of model or threshold must be the same in a simulation, so there the arm's rules hold too.
-        least = max(site.limits.min_count, 1 if self.is_result else recipe.rules.min_count)
+        least = max(site.limits.min_count, 1 if self.is_result else rules.min_count)
         merging = self.edges is None and least > 1
         patients = [site.rows(trial, self.part).patients for trial in trials] if merging else []
-        marks = [
-            Marks.of(outcome, rows, self.bins, True, crowd_of(outcome, patients[at], least) if merging else None)
-            for at, rows in enumerate(scored)
-        ]
-        if self.edges is not None:
-            marks = [one.in_cells(edges) for one, edges in zip(marks, self.edges, strict=True)]
+        crowds = [crowd_of(outcome, own, least) for own in patients] or [None] * len(trials)
+
+        def marked(held: Held) -> list[Marks]:
+            predictor = opened(site, held)
+            scored = self.scored_by(site, trials, predictor if self.bootstrap is None else predictor.of_trials(at))
+            marks = [Marks.of(outcome, rows, self.bins, True, own) for rows, own in zip(scored, crowds, strict=True)]
+            if self.edges is None:
+                return marks
+            return [one.in_cells(edges) for one, edges in zip(marks, self.edges, strict=True)]
 
         def cells(counts: Counts) -> Floats:
             """Exact sums of errors could be solved for a patient who is alone in a class, so they are not sent."""
-            counts = outcome.blurred(counts, site.cohort.records.values, least) if least > 1 else counts
+            counts = outcome.blurred(counts, cohort, least) if least > 1 else counts
             return (counts.with_errors_of_bins() if merging else counts).cells
 
-        sums = {"cells": np.array([cells(trial.count()) for trial in marks])}
+        sums, resampled = {"cells": np.zeros(())}, []
+        for marks in map(marked, self.predictors):
+            sums["cells"] = sums["cells"] + np.array([cells(trial.count()) for trial in marks])
+            resampled += marks * (self.bootstrap is not None)
         if merging:
             sums["cells"] *= _may_be_seen(site, patients, least)[:, None]
-        if self.bootstrap is not None:
-            blocks = resamples(site, site.rows(trials[0], self.part).patients, marks[0].cells, "of all sites")
-            sums["replicates"] = np.concatenate([cells(marks[0].recount(repeats)) for _, repeats in blocks])
+        if resampled:
+            # Counts add up, so one recount serves all the predictors.
+            summed = Marks.added(resampled)
+            blocks = resamples(site, site.rows(trials[0], self.part).patients, summed.cells, "of all sites")
+            sums["replicates"] = np.concatenate([cells(summed.recount(repeats)) for _, repeats in blocks])
             sums["replicates"] *= sums["cells"].any()
-        return sums
+        return Sums(arrays={name: part / len(self.predictors) for name, part in sums.items()})
 
 
 class AddInfluence(OfScores):

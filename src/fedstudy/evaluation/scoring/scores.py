@@ -179,7 +179,14 @@ class Scoring:
         """The scored rows, as [Part, predictor, trial]."""
         recipe, each = self.site.arm(self.arm, Recipe), [opened(self.site, held) for held in self.predictors]
         each = [as_used_at(self.site, recipe, self.trials, one) for one in each]
-        return [[_scored_as_used(self.site, recipe, self.trials, one, part) for one in each] for part in Part]
+        tested = [_scored_as_used(self.site, recipe, self.trials, one, Part.TEST) for one in each]
+
+        def scored(part: Part) -> list[list[Scored]]:
+            if any(len(self.site.rows(trial, part)) for trial in self.trials):
+                return [_scored_as_used(self.site, recipe, self.trials, one, part) for one in each]
+            return [[rows.take(rows.labels[:0]) for rows in own] for own in tested]
+
+        return [tested if part == Part.TEST else scored(part) for part in Part]
 
     @cached_property
     def counts(self) -> list[list[Counts]]:
@@ -212,7 +219,7 @@ class Scoring:
             return {}
         if fixed and self.outcome.bootstraps:
             marks = [Marks.of(self.outcome, one.scored, COARSE) for one in held]
-            return site_deviations(self.site, marks, held[0].patients)
+            return site_deviations(self.site, marks, held[0].patients, len(self.predictors))
         return as_deviations(influence(self.site, tested, self.scale, "own", fixed=fixed), len(held))
 
 
@@ -273,13 +280,14 @@ class Score(Task[Scores]):
         return thresholds * np.nan if hiding and telling else thresholds
 
     def _scored(self, scoring: Scoring) -> tuple[Floats, Floats, State]:
-        site, outcome = scoring.site, scoring.outcome
-        confusion = np.zeros((len(self.trials), len(Part), len(outcome.strata), len(outcome.strata)))
+        site, outcome, strata = scoring.site, scoring.outcome, len(scoring.outcome.strata)
+        confusion = np.zeros((len(self.trials), len(Part), strata, strata))
         confusion[:, Part.TEST] = np.sum([[one.confusion for one in each] for each in scoring.counts], axis=0)
         if isinstance(outcome, ClassOutcome):
             for part in (Part.TRAIN, Part.VALIDATION):
                 for at, rows in chain(*map(enumerate, scoring.parts[part])):
-                    np.add.at(confusion[at, part], (rows.labels, outcome.called(rows.logits, rows.bars)), 1)
+                    cells = rows.labels * strata + outcome.called(rows.logits, rows.bars)
+                    confusion[at, part] += np.bincount(cells, minlength=strata**2).reshape(strata, strata)
         each = zip(scoring.parts[Part.TEST], scoring.counts, strict=True)
         summed = added(outcome.curve_sums(trial) for own in each for trial in self._for_curves(site, *own))
         total = {name: part / len(self.predictors) for name, part in summed.items()}

@@ -91,7 +91,7 @@ class _Gaps:
 
     def remarks(self, empty: list[str], min_count: int) -> Iterator[str]:
         if empty:
-            yield f"No slope is pooled from {listing(empty, most=len(empty))}, where none has a finite estimate."
+            yield f"No slope is pooled from {listing(empty, most=50)}, where none has a finite estimate."
         instead = "Such a term is fitted to all sites' rows instead, and has no interval."
         if self.nowhere:
             yield f"In some or all fits no site may give its own estimate for {listing([*self.nowhere], 20)}. {instead}"
@@ -115,8 +115,9 @@ def _pooled(run: Run, preprocessing: State, trial: int, fits: Mapping[str, OwnSl
     state = model.start(run.pipeline, preprocessing, run.places)
     slopes = [one for one in model.quantities(run.pipeline, preprocessing, state, []) if one.estimand.kind == "slope"]
     estimates, covariances = np.zeros((len(sites), len(slopes))), np.zeros((len(sites), len(slopes), len(slopes)))
-    for site, fit in fits.items():
-        estimates[sites.index(site)], covariances[sites.index(site)] = fit.estimates[trial], fit.covariance[trial]
+    for place, site in enumerate(sites):
+        if site in fits:
+            estimates[place], covariances[place] = fits[site].estimates[trial], fits[site].covariance[trial]
     unused = model.left_out(run.pipeline, preprocessing, state)
     separating = np.sum([fit.separates[trial] for fit in fits.values()], axis=0)
     selective = (separating >= _MANY_SITES) & (separating > _MUCH * (separating + covariances.any(axis=2).sum(axis=0)))

@@ -12,7 +12,7 @@ from typing import ClassVar
 import numpy as np
 from scipy.special import log_softmax, ndtri
 
-from fedstudy.arrays import Floats, State, count_distinct, distinct_numbers
+from fedstudy.arrays import Floats, State, count_distinct, rows_of_each
 from fedstudy.models.mixed.pooled_slopes import PooledSlopes
 from fedstudy.models.mixed.quadrature import NODES, SHARES, Shifted, VarianceSums, integrated, mode, taken
 from fedstudy.models.mixed.site_variance import SiteVariance
@@ -92,8 +92,7 @@ class RandomIntercepts(PooledSlopes):
     def marginal_sums(self, state: State, columns: Floats, rows: TrainingRows) -> State:
         """Returns a site's part of the total. The pool adds up the parts of all the sites whose rows it holds."""
         parts = []
-        for place in distinct_numbers(rows.sites):
-            own = rows.sites == place
+        for _, own in rows_of_each(rows.sites):
             parts.append(self.site_sums(state, columns[own], taken(rows, own)))
         parts = parts or [self.site_sums(state, columns, rows)]
         return {name: np.asarray(sum(part[name] for part in parts)) * bool(len(columns)) for name in parts[0]}

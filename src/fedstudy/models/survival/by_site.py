@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints
+from fedstudy.arrays import Floats, Ints, rows_of_each
 from fedstudy.models.regression.derivatives import Derivatives, Point, summed
 from fedstudy.models.summed import TrainingRows
 from fedstudy.models.survival.partial_likelihood import Stratum, information, strata
@@ -57,13 +57,13 @@ class BySite:
 
     def _strata(self, weights: Floats) -> Iterator[tuple[int, Ints, Floats, Stratum]]:
         """Yields each cause's strata, with their rows and the times of their steps. A site with no event has none."""
-        rows, places = self.rows, np.flatnonzero(np.bincount(self.rows.sites))
+        rows, each = self.rows, rows_of_each(self.rows.sites)
         assert rows.values is not None
-        for place in places:
-            own = rows.sites == place if len(places) > 1 else slice(None)
+        for _, numbers in each:
+            own = numbers if len(each) > 1 else slice(None)
             (times, entries), labels = rows.values[own].T[[TIME, ENTRY]], rows.labels[own]
             # Any origin gives the same sums, and the site's own mean keeps the most digits.
-            columns, numbers = self.columns[own] - self.columns[own].mean(axis=0), np.arange(len(weights))[own]
+            columns = self.columns[own] - self.columns[own].mean(axis=0)
             for cause, slopes in enumerate(self.point.parameters):
                 if (events := labels == cause + 1).any():
                     steps = np.unique(times[events])

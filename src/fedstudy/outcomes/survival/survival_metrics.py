@@ -55,9 +55,9 @@ def _of_curve(at: int, compute: Callable[[Floats, Floats, Floats], Floats]) -> C
 
 def _along_curve(at: int, gradient: Gradient) -> Gradient:
     def found(others: Floats, own: Floats, grid: Floats) -> tuple[Floats, Floats]:
-        one, each = slice(at, at + 1), np.zeros((2, *grid.shape))
+        one, each = np.s_[..., at : at + 1, :], np.zeros((2, *grid.shape))
         # A gradient is averaged over the curves.
-        each[:, one] = len(grid) * np.array(gradient(others[one], own[one], grid[one]))
+        each[one] = grid.shape[-2] * np.array(gradient(others[one], own[one], grid[one]))
         return each[0], each[1]
 
     return found

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints, Mask, State, count_distinct
+from fedstudy.arrays import Floats, Ints, Mask, State, count_distinct, rows_of_each
 from fedstudy.data.records import Rows
 from fedstudy.preprocess.follow_up.time_grid import TimeGrid
 from fedstudy.preprocess.step import Step, Total
@@ -18,8 +18,7 @@ from fedstudy.privacy.small_counts import patients_by_group
 def moved_by_site(grid: TimeGrid, labels: Ints, values: Floats, patients: Ints, sites: Ints) -> Floats:
     """Moves rows as their own sites would, so that the pooled rows get the same times."""
     moved = np.empty_like(values)
-    for place in np.flatnonzero(np.bincount(sites)):
-        own = sites == place
+    for _, own in rows_of_each(sites):
         moved[own] = grid.moved(labels[own], values[own], patients[own])
     return moved
 
@@ -33,15 +32,15 @@ class GroupSpread(Step):
     def summarise(self, state: State, rows: Rows) -> State:
         """Returns [kind, each group and then all, 1 to min_count]: whether the site has at least so many patients."""
         assert rows.values is not None
-        grid, places = TimeGrid.of(state), np.flatnonzero(np.bincount(rows.sites))
+        grid = TimeGrid.of(state)
         moved = moved_by_site(grid, rows.labels, rows.values, rows.patients, rows.sites)
         size = grid.group_ends.shape[1] + 1
         having = np.zeros((grid.kinds, size, self.min_count))
         for kind in range(grid.kinds):
             members, groups = grid.members(rows.labels, moved, kind)
-            for place in places:
-                own = rows.sites[members] == place
-                patients = rows.patients[members][own]
+            everyone = rows.patients[members]
+            for _, own in rows_of_each(rows.sites[members]):
+                patients = everyone[own]
                 counts = patients_by_group(groups[own], size, patients)
                 counts[-1] = count_distinct(patients)
                 having[kind] += counts[:, None] > np.arange(self.min_count)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints, Mask, State, count_distinct, distinct_numbers, first_rows
+from fedstudy.arrays import Floats, Ints, Mask, State, count_distinct, first_rows, rows_of_each
 from fedstudy.data.records import Rows
 from fedstudy.federation.limits import Rules
 from fedstudy.preprocess.other_sites import is_exposed, reached
@@ -43,9 +43,9 @@ def copied(own: Rows, features: Floats, strata: int, min_count: int, by_stratum:
 
     Only the originals were screened, and two arms' sums can differ by just the copies.
     """
-    features = features.copy()
-    for place in np.unique(own.sites).tolist():
-        for group in (of & (own.sites == place) for of in groups_of(own, strata, by_stratum)):
+    features, groups = features.copy(), list(groups_of(own, strata, by_stratum))
+    for _, of_site in rows_of_each(own.sites):
+        for group in (of_site[of[of_site]] for of in groups):
             for at, _, _ in _rare(features[group], own.patients[group], min_count):
                 features[group, at] = own.features[group, at]
     return features
@@ -69,8 +69,8 @@ class ScreenFeatures(FeatureStep):
         least, groups = self.rules.min_count, groups_of(rows, self.strata, self.rules.by_stratum)
         away = np.zeros((len(groups), rows.features.shape[1]), dtype=np.int64)
         # Each site has its own commonest value. The pool counts site by site too, so that it keeps the same features.
-        for place in distinct_numbers(rows.sites):
-            for total, group in zip(away, (of & (rows.sites == place) for of in groups), strict=True):
+        for _, own in rows_of_each(rows.sites):
+            for total, group in zip(away, (own[of[own]] for of in groups), strict=True):
                 total += least
                 for at, _, patients in _rare(rows.features[group], rows.patients[group], least):
                     total[at] -= least - patients

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints, Mask, State, distinct_numbers
+from fedstudy.arrays import Floats, Ints, Mask, State, rows_of_each
 from fedstudy.data.records import Rows
 from fedstudy.preprocess.imputation.outcome_predictors import amounts, cause_count
 from fedstudy.preprocess.imputation.predictor_layout import ImputationPlan, PredictorLayout, Units
@@ -88,8 +88,7 @@ def blocks(layout: PredictorLayout, state: State, rows: Rows, streams: Streams, 
     """
     schema, plan = layout.schema, ImputationPlan.find(state)
     units = Units.find(state) or Units(state["fill"], np.ones(len(layout.columns)))
-    for place in distinct_numbers(rows.sites) or [None]:
-        places = np.flatnonzero(rows.sites == place)
+    for place, places in rows_of_each(rows.sites) or [(None, np.arange(0))]:
         own = rows.take(places)
         outcome = amounts(schema.outcome, state, own)
         hazards = outcome[:, : cause_count(schema.outcome)]

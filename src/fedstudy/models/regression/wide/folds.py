@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints, Mask, count_distinct, distinct_numbers, first_rows
+from fedstudy.arrays import Floats, Ints, Mask, count_distinct, first_rows, rows_of_each
 from fedstudy.data.cohort.splits import CROSS_FIT_GROUPS as FOLDS
 from fedstudy.data.records import Rows
 from fedstudy.federation.limits import Limits
@@ -33,10 +33,9 @@ class FoldCounts(TypedState):
         strata, bare = len(outcome.strata), replace(rows, features=rows.features[:, :0])
         patients, others = np.zeros((2, FOLDS), dtype=np.int64)
         by_stratum, away = (np.zeros((FOLDS, size), dtype=np.int64) for size in (strata, slopes.shape[1]))
-        for place in distinct_numbers(rows.sites):
-            own = rows.sites == place
+        for _, own in rows_of_each(rows.sites):
             for fold in range(FOLDS):
-                kept = bare.take(own & (rows.groups != fold))
+                kept = bare.take(own[rows.groups[own] != fold])
                 patients[fold] += min(count_distinct(kept.patients), limits.min_rows)
                 by_stratum[fold] += np.minimum(patients_by(kept.labels, strata, kept.patients), limits.min_count)
                 others[fold] += min(differing(kept, outcome), limits.min_count)
