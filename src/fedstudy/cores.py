@@ -21,6 +21,7 @@ from fedstudy.problems import Problem, StudyError
 Piece = TypeVar("Piece")
 Done = TypeVar("Done")
 
+LARGE = 200_000  # rows times columns, from which most work is in compiled code, and so threads are worth it
 VARIABLE = "FEDSTUDY_JOBS"
 _MOST = 16  # more threads would only wait for Python's lock
 # This is no context variable, because a site answers on another thread than the one that was told.

@@ -8,6 +8,7 @@ from studies import patients, train, write_study
 import fedstudy
 from fedstudy.cores import VARIABLE, job_count, side_by_side, using_jobs
 from fedstudy.federation.serving import ServingSite
+from fedstudy.methods import trees
 from fedstudy.runner.planning import simulation
 
 
@@ -65,7 +66,8 @@ def test_the_option_overrules_the_environment(monkeypatch):
     "model", ["logistic", *(pytest.param(one, marks=pytest.mark.slow) for one in ("mlp", "boosting"))]
 )
 def test_large_sites_answer_on_several_threads_and_give_the_same_bytes(tmp_path, monkeypatch, model):
-    monkeypatch.setattr(simulation, "_LARGE_SITE", 1)
+    for module in (simulation, trees):
+        monkeypatch.setattr(module, "LARGE", 1)
     threads, handle = set(), ServingSite.handle
     monkeypatch.setattr(ServingSite, "handle", lambda *given: threads.add(threading.get_ident()) or handle(*given))
     methods = {"local": {}, "fedavg" if model == "mlp" else "exact": {}}

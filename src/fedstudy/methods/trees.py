@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from fedstudy.arrays import Array, Floats, Mask, State, pick, stack
+from fedstudy.cores import LARGE, side_by_side
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Rows
 from fedstudy.federation.cancel import stop_if_cancelled
@@ -105,9 +106,13 @@ class _OfNodes(Task[Sums]):
     bins: str
     wanted: dict[int, _Wanted]
 
-    def histograms(self, site: Site) -> Iterator[tuple[int, Floats]]:
+    def histograms(self, site: Site) -> list[tuple[int, Floats]]:
         rows = self.binned(site)
-        return ((at, rows[at].histograms(each.forest, each.nodes)) for at, each in self.wanted.items())
+
+        def of(at: int) -> tuple[int, Floats]:
+            return at, rows[at].histograms(self.wanted[at].forest, self.wanted[at].nodes)
+
+        return side_by_side(of, list(self.wanted), worth_it=rows[0].size >= LARGE)
 
     def binned(self, site: Site) -> list["BinnedRows"]:
         from fedstudy.models.trees.histograms import BinnedRows
@@ -224,18 +229,23 @@ def fit_at(site: Site, arm: Arm, trials: list[Trial], preprocessing: State, site
     from fedstudy.models.trees.grower import Grower
     from fedstudy.models.trees.histograms import BinnedRows
 
-    model, boosters = _model_of(arm), []
+    model = _model_of(arm)
     if model.dropout:
         start = unfitted(arm, arm.pipeline(site.schema), preprocessing, sites)
         return continued(site, arm, trials, start, model.trees, np.ones(len(trials), dtype=bool), cross_fit=True)
-    for setup, rows in _training(site, arm, trials, preprocessing):
+
+    def grown(trial: tuple[TreeSetup, Rows]) -> bytes:
+        setup, rows = trial
         binned, grower = BinnedRows(setup, rows), Grower(model, setup, Grown.bare(setup))
         while not grower.done:
             stop_if_cancelled()
             if grower.wants_periods:
                 grower.refit(binned.by_period(grower.forest))
             grower.absorb_bins(binned.histograms(grower.forest, grower.wanted()))
-        boosters.append(booster.written(setup, grower.grown))
+        return booster.written(setup, grower.grown)
+
+    each = list(_training(site, arm, trials, preprocessing))
+    boosters = side_by_side(grown, each, worth_it=each[0][1].features.size >= LARGE)
     return Predictor(preprocessing=preprocessing, weights=booster.as_state(boosters))
 
 

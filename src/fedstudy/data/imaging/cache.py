@@ -23,6 +23,7 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from fedstudy.arrays import Objects
+from fedstudy.cores import job_count
 from fedstudy.data.imaging.decoders import read_original
 from fedstudy.data.imaging.embedding_cache import keep_only
 from fedstudy.data.imaging.originals import Files, Rendering, Survey, UnusableError
@@ -152,7 +153,7 @@ class ImageSet:
 
     def _decode(self, renderings: list[Rendering]) -> None:
         entries, shapes = [], [list[tuple[int, ...]]() for _ in renderings]
-        threads = min(os.cpu_count() or 1, _MOST_THREADS)
+        threads = min(job_count(), _MOST_THREADS)
         block = threads * (32 if self.kind == "image" else 1)
         with ExitStack() as open_files, ThreadPoolExecutor(threads) as pool:
             outputs = [open_files.enter_context(self._path(one, "bin").open("wb")) for one in renderings]

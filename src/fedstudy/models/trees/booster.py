@@ -284,6 +284,7 @@ def with_thresholds(booster: bytes, change: Callable[[Ints, Singles], NDArray[An
     return bytes(content)
 
 
+@lru_cache(maxsize=16)
 def without_sums(booster: bytes) -> bytes:
     """Removes the gains and the sums of hessians, which count patients. The risks stay the same.
 

@@ -35,6 +35,7 @@ class BinnedRows:
             np.ascontiguousarray(self._by_input.T),
             np.append(setup.bins.starts, setup.bins.cells),
         )
+        self.size = rows.features.size
         self._derivatives = Derivatives(setup, rows)
         self._weights = setup.weights[rows.labels] * setup.unit
         self._figures = np.zeros((setup.outputs, len(rows), 3))

@@ -10,6 +10,7 @@ from pathlib import Path
 import pandas as pd
 
 from fedstudy.codes import code
+from fedstudy.cores import LARGE
 from fedstudy.data.cohort.admission import Cohort, Exclusions, admit
 from fedstudy.data.cohort.mismatch import as_read, refuse_mismatches
 from fedstudy.data.cohort.simulate import deal
@@ -40,8 +41,6 @@ from fedstudy.study.loading.findings import Findings
 from fedstudy.study.rules import needs_steady_tests, under_rules
 from fedstudy.study.scope import Scope
 from fedstudy.study.study import Origin, Variant
-
-_LARGE_SITE = 200_000  # rows times columns, from which most of a task's time is in compiled code
 
 
 @dataclass(frozen=True)
@@ -140,7 +139,7 @@ class Simulation:
     @property
     def are_large(self) -> bool:
         """Whether the sites' tables are so large that threads can work on them side by side."""
-        return sum(one.records.features.size for one in self._cohorts.values()) >= _LARGE_SITE * len(self._cohorts)
+        return sum(one.records.features.size for one in self._cohorts.values()) >= LARGE * len(self._cohorts)
 
     @property
     def cohorts(self) -> Mapping[str, Cohort]:
