@@ -22,11 +22,11 @@ from fedstudy.report.metric_notes import MetricNotes
 from fedstudy.report.metric_scale import Scale, scales_of
 from fedstudy.report.statement import Statement
 from fedstudy.report.table import Cell, rows_of, undefined
-from fedstudy.report.words import capital, joined, sentence
+from fedstudy.report.words import capital, grouped, joined, sentence
 from fedstudy.results.curation_rows import Curated
 from fedstudy.results.notice_kinds import once_each
 from fedstudy.results.results_folder import Results
-from fedstudy.results.run_record import RunRecord
+from fedstudy.results.run_record import Notice, RunRecord
 from fedstudy.study.stored_variant import stored_variant
 from fedstudy.study.study import MEAN, Variant
 
@@ -51,6 +51,8 @@ QUESTIONS: list[tuple[Role, Role]] = [
 ]
 # Arms of one role can be shown different things. By what the reference is shown, this is what an arm with both adds.
 ADDED = {"columns": "image", "image": "columns"}
+
+MOST_IN_FULL = 100  # sites with a table or a column of their own, since nobody reads more and a browser crawls
 
 Pair = tuple[str, str]  # an arm and its reference
 
@@ -92,16 +94,17 @@ class View:
         self.training = [name for name, site in sites.items() if site.trains]
         self.tested = [name for name, site in sites.items() if site.test_set != "none"]
         self.test_sets = {site.test_set for site in sites.values()}
-        self.only_tested = [name for name in self.tested if name not in self.training]
+        self.only_tested = [name for name in self.tested if not sites[name].trains]
         # An unseen site is scored by models that were trained on none of its records.
         self.unseen = self.tested if self.leaves_sites_out else self.only_tested
         self.external = 0 < len(self.unseen) == len(self.tested)
         # A site that does not show its own results may still count towards the overall ones, grouped with others.
         self.showing = [name for name in self.tested if sites[name].withholds != "results"]
-        self.grouped = [name for name in self.tested if name not in self.showing and sites[name].counted]
+        self.grouped = [name for name in self.tested if sites[name].withholds == "results" and sites[name].counted]
         # A reported site has rows of results, if only to say why they are empty. A listed one gets a row on the page.
         self.reported = [site for site in self.tables.summary["site"].unique() if site not in (MEAN, ALL)]
-        self.listed = [site for site in self.reported if site in self.showing or site not in self.tested]
+        withholding = set(self.tested) - set(self.showing)
+        self.listed = [site for site in self.reported if site not in withholding]
         # Only real sites apply the rules on small numbers to their figures.
         self.min_count = max(site.min_count for site in sites.values())
         self.hides_counts = self.real and self.record.disclosure is not None and self.min_count > 1
@@ -203,9 +206,15 @@ class View:
     def largest(self, sites: list[str], table: str, most: int = MOST_PANELS) -> tuple[list[str], str]:
         """Returns the sites that a figure has room for, in their order, and what its caption must say of the rest."""
         sizes = {site: self.record.sites[site].people if site in self.record.sites else math.inf for site in sites}
-        drawn, rest = sorted(sites, key=lambda site: -sizes[site])[:most], len(sites) - most
+        drawn, rest = set(sorted(sites, key=lambda site: -sizes[site])[:most]), len(sites) - most
         cut = f" Only the largest sites are drawn: see {table} for the other {rest}." if rest > 0 else ""
         return [site for site in sites if site in drawn], cut
+
+    def in_full(self, sites: list[str], table: str, most: int = MOST_IN_FULL) -> tuple[list[str], str]:
+        """The same for a section that gives each site a table or a column. Overall rows come on top of `most`."""
+        shown = self.largest(sites, table, most + sum(site not in self.record.sites for site in sites))[0]
+        rest = len(sites) - len(shown)
+        return shown, f"Only the {most} largest sites are shown: see {table} for the other {rest:,}." * bool(rest)
 
     @cached_property
     def cohort(self) -> dict[tuple[str, ...], float]:
@@ -236,7 +245,12 @@ class View:
 
     def notices(self, topic: str, site: str | None = None) -> list[str]:
         """Returns a site's notices or, by default, each kind of the study's once."""
-        return once_each(one for one in self.record.notices if one.topic == topic and site in (None, one.site))
+        found = self.record.notices if site is None else self._notices_at.get(site, [])
+        return once_each(one for one in found if one.topic == topic)
+
+    @cached_property
+    def _notices_at(self) -> dict[str, list[Notice]]:
+        return grouped((one.site, one) for one in self.record.notices)
 
     def borrowing(self, site: str) -> list[str]:
         """Lists the arms that are scored here with other sites' own models. Overall, that must be so everywhere."""
@@ -373,8 +387,12 @@ class View:
 
     def family_size(self, overall: bool) -> int:
         """Returns how many tests Holm's adjustment ran over, among the overall comparisons or those at the sites."""
+        return self._family_sizes[overall]
+
+    @cached_property
+    def _family_sizes(self) -> Counter[bool]:
         tested = (one for one in self.comparisons.values() if not one.note or one.note.endswith(STILL_IMPROVING))
-        return sum((one.site == MEAN) == overall for one in tested)
+        return Counter(one.site == MEAN for one in tested)
 
 
 def views_of(results: Results, run: RunRecord) -> list[View]:

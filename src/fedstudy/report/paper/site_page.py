@@ -27,8 +27,8 @@ def site_page(results: Results, site: str) -> str:
     for view in (view for view in views_of(results, run) if site in view.record.sites):
         sections = chapter(view)
         answers = next((one for one in sections if isinstance(one, Answers)), None)
-        shown = (one.every_metric() for one in sections if isinstance(one, SiteResults) and site in view.showing)
+        shown = (one.metrics_at(site) for one in sections if isinstance(one, SiteResults) and site in view.showing)
         homes = {view.label(arm): Path("models", folder_name(view.name), folder_name(arm)) for arm in view.arms}
         models = {label: home.as_posix() for label, home in homes.items() if (results.folder / home / CARD).is_file()}
-        parts.append(_Part(view, answers, next(shown, {}).get(site, []), models))
+        parts.append(_Part(view, answers, next(shown, []), models))
     return render("site_page.html", run=run, site=site, parts=parts)

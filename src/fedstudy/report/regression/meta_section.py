@@ -15,6 +15,7 @@ from fedstudy.report.canvas import GREY, INK, PALE, Picture, write
 from fedstudy.report.section import Section
 from fedstudy.report.statement import Statement
 from fedstudy.report.table import Cell, Row, Table, groups_of, undefined
+from fedstudy.report.view import MOST_IN_FULL
 from fedstudy.report.words import capital, estimated, measured
 
 _TOP, _RIGHT = 24, 450  # points
@@ -71,6 +72,9 @@ class MetaAnalyses(Section):
                 "diamond is the pooled interval, and any band the interval for a new site’s true effect. An arrow "
                 f"marks an interval that runs off the axis.{cut * (at == len(shown) - 1)}"
             )
+            if (rest := len(own) - MOST_IN_FULL) > 0:
+                own = own.nlargest(MOST_IN_FULL, "weight")
+                caption += f" Only the sites with most weight are drawn: see site_estimates.csv for the other {rest:,}."
             figure, title = self._forest(row, own.sort_values("estimate")), f"{name} at each site, under {row.method}"
             picture = canvas.finished(figure, f"forest-{at + 1}", title, caption)
             yield replace(picture, folded=drawn >= _OPEN)

@@ -17,10 +17,14 @@ from fedstudy.report.words import p_value, sentence
 class ProportionalHazards(Section):
     id, heading, reads = "proportional-hazards", "Proportional hazards", "proportional_hazards"
 
+    @property
+    def shown(self) -> tuple[list[str], str]:
+        """The sites whose fits get a table, which is ALL if any is shared, and what must be said of the rest."""
+        sites = list(self.table["site"].unique())
+        return self.view.in_full([ALL] if ALL in sites else sites, "proportional_hazards.csv")
+
     def tables(self) -> list[Table]:
-        """Returns a table for each shared fit, or if there is none for each site's own."""
-        shared = self.table[self.table["site"] == ALL]
-        fits, tables = groups_of(self.table if shared.empty else shared, "method", "site"), []
+        fits, tables = groups_of(self.table[self.table["site"].isin(self.shown[0])], "method", "site"), []
         for arm, site in sorted(fits, key=lambda key: self.view.role(key[0]) != "federated"):
             rows = []
             for (cause,), own in groups_of(fits[arm, site], "class").items():

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from fedstudy.evaluation.comparison.compare import LEAST_FOR_VERDICT, Comparison
 from fedstudy.evaluation.comparison.intervals import ALPHA
+from fedstudy.evaluation.scoring.borrowed_models import models_a_site
 from fedstudy.problems import counted, listing
 from fedstudy.report.view import QUESTIONS, Summary, View
 from fedstudy.report.words import capital, grouped, joined, p_equals, sentence
@@ -255,14 +256,17 @@ def _gaps(view: View, site: str) -> list[str]:
 
 
 def _borrowed(view: View, sites: list[str]) -> str:
+    models = len(view.training) - view.leaves_sites_out
+    each = models_a_site(models, len(view.unseen))
+    drawn = f" Each hospital is scored with {each:,} of those models, drawn at random." * (each < models)
     if view.leaves_sites_out:
         return (
             f"A hospital that is left out has no model of its own. Its result for {listing(view.borrowing(sites[0]))} "
-            "is the mean of the metrics of the other hospitals’ own models."
+            f"is the mean of the metrics of the other hospitals’ own models.{drawn}"
         )
     return (
         f"No model was trained at {listing(sites)}. The result there for {listing(view.borrowing(sites[0]))} "
-        "is the mean of the metrics of the training hospitals’ own models."
+        f"is the mean of the metrics of the training hospitals’ own models.{drawn}"
     )
 
 

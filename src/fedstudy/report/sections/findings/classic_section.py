@@ -15,9 +15,13 @@ _UNUSED = undefined("Not run: normality chose the other test, or too few trials 
 class ClassicTests(Section):
     id, heading, reads = "classic", "Appendix: classic tests", "classic_tests"
 
-    def by_site(self) -> dict[str, list[Table]]:
+    def by_site(self) -> tuple[dict[str, list[Table]], str]:
+        """Returns the tables by site, and what must be said of any sites that are left out."""
         metrics, found, tables = list(self.table["metric"].unique()), groups_of(self.table, "site"), {}
-        for site in (site for site in self.view.result_rows if (site,) in found):
+        sites, cut = self.view.in_full(
+            [site for site in self.view.result_rows if (site,) in found], "classic_tests.csv"
+        )
+        for site in sites:
             tests: dict[str, dict[str, dict[str, Cell]]] = {}  # by test, pair of arms and metric
             columns = "test", "method", "reference", "metric", "test_statistic", "p"
             for test, arm, reference, metric, statistic, p in rows_of(found[site,], *columns):
@@ -28,7 +32,7 @@ class ClassicTests(Section):
                 rows.append(Row(capital(test), []))
                 rows += [Row(pair, [own.get(one, _UNUSED) for one in metrics], "inner") for pair, own in pairs.items()]
             tables[site] = [Table("", list(map(self.view.heading, metrics)), rows)]
-        return tables
+        return tables, cut
 
     def matrix(self) -> list[Table]:
         """Returns the p-values between every two arms, overall and on the study's metric."""

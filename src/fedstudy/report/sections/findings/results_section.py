@@ -39,12 +39,15 @@ class SiteResults(Section):
         rows = [site_row(site, self._cells(site, self.view.metric)) for site in sites]
         return Table("Site", list(self.view.arms), rows).narrowed(ARMS_ACROSS)
 
-    def every_metric(self) -> dict[str, list[Table]]:
-        view, tables = self.view, {}
-        for site in (site for site in view.result_rows if site in (MEAN, ALL, *view.tested)):
-            rows = [Row(view.heading(metric), self._cells(site, metric)) for metric in view.metrics]
-            tables[site] = Table("Metric", list(view.arms), rows).narrowed(ARMS_ACROSS)
-        return tables
+    def every_metric(self) -> tuple[dict[str, list[Table]], str]:
+        """Returns the tables by site, and what must be said of any sites that are left out."""
+        tested = {MEAN, ALL, *self.view.tested}
+        sites, cut = self.view.in_full([site for site in self.view.result_rows if site in tested], "summary.csv")
+        return {site: self.metrics_at(site) for site in sites}, cut
+
+    def metrics_at(self, site: str) -> list[Table]:
+        rows = [Row(self.view.heading(metric), self._cells(site, metric)) for metric in self.view.metrics]
+        return Table("Metric", list(self.view.arms), rows).narrowed(ARMS_ACROSS)
 
     def _cells(self, site: str, metric: str) -> list[Cell]:
         return [self.view.estimate(arm, site, metric) for arm in self.view.arms]

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator
 
+import pandas as pd
+
 from fedstudy.methods.method import ALL
 from fedstudy.methods.network.ensemble import vote_metric
 from fedstudy.report import canvas
@@ -12,6 +14,8 @@ from fedstudy.report.section import Section
 from fedstudy.report.sections.fitting.design_section import spelt
 from fedstudy.report.table import Cell, Row, Table, groups_of, undefined
 from fedstudy.report.words import count, score
+
+_MOST_COPIES = 48
 
 
 class Candidates(Section):
@@ -51,31 +55,39 @@ class EnsembleWeights(Section):
 
     def tables(self) -> Iterator[Table]:
         for (arm,), own in groups_of(self.table, "method").items():
+            # Each site rates each copy, so the whole table would grow as the square of the sites.
+            sites, cut = self.view.in_full(list(own["site"].unique()), "ensemble.csv", _MOST_COPIES)
+            copies, local = self._copies(own)[0], self.view.arms[arm].method.votes_by_site
+            own = own[own["site"].isin(sites) & own["copy"].isin(copies)]
             means = own.groupby(["site", "copy"], sort=False)[["weight", "score"]].mean()
-            copies, local = list(own["copy"].unique()), self.view.arms[arm].method.votes_by_site
+            votes = dict(zip(means.index, means.to_numpy(), strict=True))
             rows = [
                 Row(
                     "Global" if site == ALL else f"Local at {site}",
-                    [self._vote(*means.loc[site, copy].to_numpy()) for copy in copies],
+                    [self._vote(*votes[site, copy]) for copy in copies],
                     "total" if site == ALL else "" if local else "quiet",
                 )
-                for site in own["site"].unique()
+                for site in sites
             ]
             used = "local weights at training sites, and global ones elsewhere" if local else "the global weights"
             caption = f"{arm} uses {used}. Means over trials, by copy"
-            yield from Table("Weights", copies, rows, caption=caption).narrowed(8)
+            yield from Table("Weights", copies, rows, caption=caption, key=cut).narrowed(8)
+
+    def _copies(self, rows: pd.DataFrame) -> tuple[list[str], str]:
+        return self.view.largest(list(rows["copy"].unique()), "ensemble.csv", _MOST_COPIES)
 
     def draw(self) -> Iterator[Picture]:
         overall = self.table[self.table["site"] == ALL]
-        arms, copies = groups_of(overall, "method"), list(overall["copy"].unique())
+        arms, (copies, cut) = groups_of(overall, "method"), self._copies(overall)
         labels, height = [canvas.fitted(copy, 150) for copy in copies], max(15 * len(copies), 40)
         figure, grid = canvas.row_panels([arm for (arm,) in arms], "Global weight", labels, height, gap=38)
         for ((arm,), own), axes in zip(arms.items(), grid, strict=True):
             axes.axvline(1 / own["copy"].nunique(), color=canvas.GREY, linewidth=0.6)
-            axes.plot(own["weight"], [copies.index(copy) for copy in own["copy"]], **self.view.looks[arm].hollow)
+            drawn = own[own["copy"].isin(copies)]
+            axes.plot(drawn["weight"], [copies.index(copy) for copy in drawn["copy"]], **self.view.looks[arm].hollow)
             axes.set_xlim(left=0)
         caption = "Each mark is a trial. The line is an equal share."
-        yield canvas.finished(figure, "ensemble", "The copies’ weights", caption)
+        yield canvas.finished(figure, "ensemble", "The copies’ weights", caption + cut)
 
     def _vote(self, weight: float, value: float) -> Cell:
         scored = f"{self.view.title(self.metric)} {self.view.scale(self.metric).score(value)}"

@@ -36,7 +36,8 @@ class TableOne(Section):
 
     def __init__(self, view: View) -> None:
         super().__init__(view)
-        sites, columns = list(view.record.sites), list(view.schema.columns)
+        sites, self.sites_left_out = view.in_full(list(view.record.sites), "cohort.csv")
+        columns = list(view.schema.columns)
         self._sites = [ALL, *sites] if len(sites) > 1 else sites
         self._records = {site: view.flow("included", site) for site in self._sites}
         self._features = columns[: _MOST_ENTRIES // len(self._sites)]
