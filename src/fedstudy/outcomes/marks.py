@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from fedstudy.arrays import Floats, Ints
+from fedstudy.cores import cached_property
 from fedstudy.outcomes.counts import Counts, Crowd, Entries, Layout, Scored, shared_bins
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ class Marks:
     amounts: Floats  # [row, mark]
     layout: Layout
     grid: Floats
+    bundles: Ints | None = None  # [row]: to be recounted, the rows of one bundle are added up as one
 
     @classmethod
     def of(
@@ -87,7 +88,8 @@ class Marks:
 
         rows, marks = self.places.shape
         starts = np.arange(rows + 1) * marks
-        return csr_array((self.amounts.ravel(), self.places.ravel(), starts), shape=(rows, self.cells))
+        by_row = csr_array((self.amounts.ravel(), self.places.ravel(), starts), shape=(rows, self.cells))
+        return by_row if self.bundles is None else csr_array((np.ones(rows), (self.bundles, np.arange(rows)))) @ by_row
 
     def recount(self, repeats: Floats) -> Counts:
         """Counts each row as often as `repeats` [replicate, row] says."""

@@ -1,10 +1,11 @@
 """Resamples a site's test patients. Every arm and trial gets the same resamples, so they are paired."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints, State
+from fedstudy.arrays import Floats, Ints, State, count_distinct
 from fedstudy.codes import code
 from fedstudy.federation.site import Site
 from fedstudy.outcomes.counts import Counts
@@ -14,12 +15,26 @@ from fedstudy.outcomes.outcome import Outcome
 from fedstudy.seeds import generator
 
 REPLICATES = 1_000
-_BLOCK = 5_000_000  # numbers held at once
+_BLOCK = 2_000_000  # numbers held at once
+# More test patients than this are resampled in bundles. That moves a standard error by 1%, half as much as REPLICATES.
+MOST_PATIENTS, BUNDLES = 100_000, 5_000
 _SUMS = "deviations", "deviations_defined"
 # Where a site is scored with more models than this, only so many scorings are resampled in full.
 MOST_IN_FULL, SAMPLED = 20, 10
 
 Blocks = Iterator[tuple[slice, Floats]]
+
+
+def bundled(site: Site, scored: Sequence[Marks], patients: Ints, *purpose: str) -> tuple[Sequence[Marks], Ints]:
+    """Returns the marks and the patients to resample. Very many are dealt at random into bundles that stand for them.
+
+    The bundles are as independent as the patients are, so their totals vary as much from one resample to the next.
+    """
+    if len(patients) <= MOST_PATIENTS or (count := count_distinct(patients)) <= MOST_PATIENTS:
+        return scored, patients
+    rng = generator(site.seed_of(site.place), "bundles", code(site.name), *purpose)
+    bundles = (rng.permutation(count) % BUNDLES)[np.unique(patients, return_inverse=True)[1]]
+    return [replace(marks, bundles=bundles) for marks in scored], np.arange(BUNDLES)
 
 
 def resamples(site: Site, patients: Ints, cells: int, *purpose: str) -> Blocks:
@@ -49,6 +64,7 @@ def deviations(outcome: Outcome, replicates: Counts, original: Counts) -> State:
 def site_deviations(site: Site, scored: Sequence[Marks], patients: Ints, models: int = 1) -> State:
     """Returns the bootstrap's deviations [replicate, metric], summed over some `models`' scorings of the same rows."""
     outcome, counts = site.schema.outcome, [marks.count() for marks in scored]
+    scored, patients = bundled(site, scored, patients)
     summing = _in_full if models <= MOST_IN_FULL else _by_a_sample
     summed = summing(outcome, scored, counts, resamples(site, patients, scored[0].cells))
     return dict(zip(_SUMS, in_secret_order(site, summed), strict=True))

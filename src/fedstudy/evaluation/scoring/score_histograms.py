@@ -17,7 +17,7 @@ from fedstudy.arrays import Array, Floats, Ints, Mask, State
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part
 from fedstudy.evaluation.cohort.withholding import MaskedTotal, Withheld, withheld_at
-from fedstudy.evaluation.scoring.bootstrap import deviations, resamples
+from fedstudy.evaluation.scoring.bootstrap import bundled, deviations, resamples
 from fedstudy.evaluation.scoring.influence import Scale, as_deviations, influence, together, with_patients
 from fedstudy.evaluation.scoring.score_cells import Cells, cells_of, find_ranges
 from fedstudy.evaluation.scoring.scores import Held, added, crowd_of, opened, scored_rows, shown_values
@@ -160,8 +160,9 @@ class CountScores(OfScores):
             sums["cells"] *= _may_be_seen(site, patients, least)[:, None]
         if resampled:
             # Counts add up, so one recount serves all the predictors.
-            summed = Marks.added(resampled)
-            blocks = resamples(site, site.rows(trials[0], self.part).patients, summed.cells, "of all sites")
+            tested = site.rows(trials[0], self.part).patients
+            (summed,), tested = bundled(site, [Marks.added(resampled)], tested, "of all sites")
+            blocks = resamples(site, tested, summed.cells, "of all sites")
             sums["replicates"] = np.concatenate([cells(summed.recount(repeats)) for _, repeats in blocks])
             sums["replicates"] *= sums["cells"].any()
         return Sums(arrays={name: part / len(self.predictors) for name, part in sums.items()})
