@@ -4,6 +4,7 @@ import tomlkit
 from studies import patients
 
 from fedstudy.data.schema import Schema
+from fedstudy.federation.trips.bundle import pairs
 from fedstudy.hospital.handler import Handler
 from fedstudy.results.results_folder import load_results
 from fedstudy.results.run_record import read_record
@@ -38,7 +39,8 @@ class Hospitals(LocalKits):
 
     def exchange(self, requests):
         for site, reply in super().exchange(requests):
-            self.listen(site, requests[site], reply)
+            for _, request, answer in pairs(requests[site], reply):
+                self.listen(site, request, answer)
             yield site, reply
 
     def restart(self, site):

@@ -11,6 +11,7 @@ from fedstudy.federation.secure_sum import LEAST_SITES, Greet, Greeting, Masked
 from fedstudy.federation.secure_sum.roster import Roster
 from fedstudy.federation.secure_sum.totals import added, unmasked
 from fedstudy.federation.task import Reply, Sums, Task
+from fedstudy.federation.trips.strands import one_at_a_time
 from fedstudy.federation.wire import M, Message, WireError, decode
 from fedstudy.problems import RunError
 
@@ -20,8 +21,8 @@ _ATTEMPTS = 5
 class Coordinator(ABC):
     simulated = False
 
-    def __init__(self, secure_sum: bool) -> None:
-        self._secure_sum, self._roster = secure_sum, Roster()
+    def __init__(self, secure_sum: bool, roster: Roster | None = None) -> None:
+        self._secure_sum, self._roster = secure_sum, roster or Roster()
 
     @abstractmethod
     def _exchange(self, requests: Mapping[str, Message]) -> Generator[tuple[str, bytes]]:
@@ -44,15 +45,21 @@ class Coordinator(ABC):
 
     def _secure_total(self, tasks: Mapping[str, Task[Sums]]) -> State:
         """Adds masked parts. A site that restarts has lost its masks, so the whole sum then starts again."""
+        roster = self._roster
         for attempts_left in reversed(range(_ATTEMPTS)):
-            self._roster.enter(self.replies({site: Greet() for site in self._roster.strangers(tasks)}, Greeting))
+            with one_at_a_time(roster):
+                while strangers := roster.strangers(tasks):
+                    roster.enter(list(self.replies(dict.fromkeys(strangers, Greet()), Greeting)))
+            restarts = roster.restarts
             try:
-                total = unmasked(self.replies(self._roster.requests(tasks), Masked))
+                total = unmasked(self.replies(roster.requests(tasks), Masked))
                 break
             except SiteError as error:
                 if error.code != "stale-keys" or not attempts_left:
                     raise
-                self._roster.forget()
+                # Other sums of the same round trip have met the same restart.
+                if roster.restarts == restarts:
+                    roster.forget()
         return total
 
     def replies(self, requests: Mapping[str, Message], kind: type[M]) -> Iterator[tuple[str, M]]:

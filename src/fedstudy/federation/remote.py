@@ -1,8 +1,8 @@
 """A federation of real sites, reached through a hub."""
 
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Protocol
+from typing import Annotated
 
 from pydantic import Field
 
@@ -12,7 +12,9 @@ from fedstudy.federation.coordinator import Coordinator
 from fedstudy.federation.failure import Failure, SiteError, SiteVersionError
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.secure_sum import Hex
+from fedstudy.federation.secure_sum.roster import Roster
 from fedstudy.federation.task import Federation
+from fedstudy.federation.trips.strands import Line, exchange
 from fedstudy.federation.wire import Message, as_array, decode, encode, other_version
 
 
@@ -76,11 +78,6 @@ class Logged(Message):
     digest: Hex  # of the last entry in the site's audit log
 
 
-class Line(Protocol):
-    def exchange(self, requests: Mapping[str, bytes]) -> Iterator[tuple[str, bytes]]:
-        """Yields each site's reply as it arrives."""
-
-
 @dataclass(frozen=True)
 class Address:
     """The fields of `Request` that are the same throughout a run, with each site's fingerprint."""
@@ -97,13 +94,13 @@ class Address:
 
 
 class Remote(Coordinator):
-    def __init__(self, line: Line, address: Address, secure_sum: bool) -> None:
-        super().__init__(secure_sum)
+    def __init__(self, line: Line, address: Address, secure_sum: bool, roster: Roster | None = None) -> None:
+        super().__init__(secure_sum, roster)
         self._line, self._address = line, address
         self._elsewhere: dict[str, Address] = {}  # by site, in place of the one address
 
     def with_sites_of(self, others: Mapping[str, Federation]) -> Federation:
-        mixed = Remote(self._line, self._address, self._secure_sum)
+        mixed = Remote(self._line, self._address, self._secure_sum, self._roster)
         mixed._elsewhere = {
             site: one._address for site, one in others.items() if isinstance(one, Remote) and one is not self
         }
@@ -124,7 +121,7 @@ class Remote(Coordinator):
         waiting = list(requests)
         early: dict[str, bytes] = {}
         contents = {site: addressed(site, request) for site, request in requests.items()}
-        for site, reply in self._line.exchange(contents):
+        for site, reply in exchange(self._line, contents):
             if version := other_version(reply):
                 raise SiteVersionError(site, version)
             early[site] = reply

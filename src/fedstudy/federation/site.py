@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Protocol, Self, TypeVar, cast
 
 import numpy as np
 
@@ -130,6 +130,12 @@ class Site:
         other = copy(self)
         other.schema, other.remember = schema, self.remember(f"seeing {key}", None, Memory).remember
         other._site_data = cast(SiteData, _SomeColumns(self._site_data, [names.index(name) for name in key]))
+        return other
+
+    def afresh(self) -> Self:
+        """Returns this site with a memory of its own, for tasks that take turns with those of another lane."""
+        other = copy(self)
+        other.remember = Memory().remember
         return other
 
     def with_arm(self, name: str, arm: Settings) -> "Site":

@@ -7,7 +7,7 @@ import shutil
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -21,6 +21,7 @@ from fedstudy.federation.remote import Begin, Done, End, Keep, Logged, Ready, Re
 from fedstudy.federation.secure_sum import Mask, Masker
 from fedstudy.federation.serving import Receipt, ServingSite, Terms, failure_of
 from fedstudy.federation.site import Memory
+from fedstudy.federation.trips.bundle import bundled, unbundled
 from fedstudy.federation.wire import Message, WireError, decode, encode, other_version
 from fedstudy.files import folder_name, write_whole
 from fedstudy.hospital import ledger, peers
@@ -66,30 +67,60 @@ class _Context:
     data: SiteData
 
 
+@dataclass
+class _Lane:
+    """What the site keeps for one lane of the hub's bundles, so that work which takes turns keeps its rows at hand."""
+
+    memory: Memory = field(default_factory=Memory)
+    opened_for: object = None
+    site: ServingSite | None = None
+
+
 class Handler:
     def __init__(self, kit: Path, tell: Callable[[str], None] = lambda text: None) -> None:
         """`tell` shows a line to the site's own staff."""
         self._kit, self._tell, self._identity = kit, tell, identity(kit)
         self._remember, self._plannings = Memory().remember, 0  # how often a hub has begun to plan a run
+        self._lanes: dict[str, _Lane] = {}
 
     def handle(self, content: bytes, cancelled: Callable[[], bool] = lambda: False) -> bytes:
         """Returns the reply to a request, or a refusal. Nothing is returned until it has been logged."""
         if version := other_version(content):
             return self._other_version(version)
+        parts = unbundled(content)
+        self._lanes = {lane: self._lanes.get(lane) or _Lane() for lane in ("", *parts)}
+        if not parts:
+            return self._prepare(content, self._lanes[""], cancelled)()
+        prepared = {lane: self._prepare(part, self._lanes[lane], cancelled) for lane, part in parts.items()}
+        return bundled({lane: release() for lane, release in prepared.items()})
+
+    def _prepare(self, content: bytes, lane: _Lane, cancelled: Callable[[], bool]) -> Callable[[], bytes]:
+        """Does what a request asks, and returns the function that releases the reply."""
         request, receipt, described = None, Receipt(), {}
         try:
             request = decode(content, [Request])
             peers = _look(request, receipt)
             self._plannings += receipt.task == Begin.__name__ and not request.run
             if receipt.task in (SharedModel.__name__, Tables.__name__):
-                return self._receive(request)
-            context = self._context(request, receipt.task == Begin.__name__)
+                return partial(bytes, self._receive(request))
+            context = self._context(request, receipt.task == Begin.__name__, lane)
             if receipt.task == End.__name__:
-                return self._end(context)
+                return partial(bytes, self._end(context))
             reply = self._answer(context, receipt, cancelled)
             described = _described(context, receipt, peers)
         except Exception as error:
             reply = self._failure(error)
+        return partial(self._release, request, receipt, reply, described)
+
+    def _release(
+        self, request: Request | None, receipt: Receipt, reply: Message, described: dict[str, object]
+    ) -> bytes:
+        """Logs a reply and returns its bytes, unless consent ended while its task or the rest of its bundle ran."""
+        if request and not isinstance(reply, Failure):
+            try:
+                consent(self._kit, request.study, request.title)
+            except Exception as error:
+                reply, described = self._failure(error), {}
         answer = encode(reply)
         entry = audit.Entry(
             event="answered",
@@ -129,25 +160,21 @@ class Handler:
 
         with cancellable(stopped):
             if receipt.task == Begin.__name__:
-                reply = self._begin(context)
-            elif receipt.task == Keep.__name__:
-                reply = self._keep(context, decode(request.message, [Keep]))
-            else:
-                reply = context.site.answer(request.message, receipt)
-        # Consent may have ended while the task ran.
-        consent(self._kit, request.study, request.title)
-        return reply
+                return self._begin(context)
+            if receipt.task == Keep.__name__:
+                return self._keep(context, decode(request.message, [Keep]))
+            return context.site.answer(request.message, receipt)
 
-    def _context(self, request: Request, beginning: bool) -> _Context:
+    def _context(self, request: Request, beginning: bool, lane: _Lane) -> _Context:
         kit = self._kit
         with _refusing_as("unreadable"):
             approval = consent(kit, request.study, request.title, request.plugins)
         with _refusing_as("policy-file"):
             policy = read_policy(kit)
         with approved_plugins(kit, approval):
-            return self._allowed(request, beginning, approval, policy)
+            return self._allowed(request, beginning, approval, policy, lane)
 
-    def _allowed(self, request: Request, beginning: bool, approval: Approval, policy: Policy) -> _Context:
+    def _allowed(self, request: Request, beginning: bool, approval: Approval, policy: Policy, lane: _Lane) -> _Context:
         kit = self._kit
         with _refusing_as("unreadable"):
             study = self._remember("study", (approval.study, approval.approved), lambda: approved_study(kit, approval))
@@ -175,7 +202,7 @@ class Handler:
             if not (selection and selection.allows(step)):
                 raise outside_study("it names another candidate")
             with _refusing_as("outside-study"):
-                variant = self._remember("step", (*ruled, step), lambda: selection.at(step))
+                variant = lane.memory.remember("step", (*ruled, step), lambda: selection.at(step))
         with _refusing_as("unreadable"), _naming_columns(policy.limits.min_count):
             held = self._remember("site_data", (files, policy.limits), read)
             fingerprint = self._remember("fingerprint", (files, policy.limits), held.cohort.fingerprint)
@@ -191,15 +218,19 @@ class Handler:
 
         def opened() -> ServingSite:
             store = folder / STORES / folder_name(variant.key)
-            masker = Masker(self._identity, partial(self._pin, study.keys), approval.study)
+            # It outlasts the planning and each step of [select], so that one greeting serves a whole run.
+            new = partial(Masker, self._identity, partial(self._pin, study.keys), approval.study)
+            masker = self._remember(f"masker of {variant.name}", approval.study, new)
             pictures = folder_of(kit, approval.study) / PICTURES / folder_name(variant.name)
             return open_site(approval.site, variant, held.cohort, policy.limits, store, pictures, guarded, masker)
 
-        with _refusing_as("unreadable"):
-            site = self._remember(
-                "site", (*ruled, variant.key, request.run, files, policy, approval.predictions), opened
-            )
-        return _Context(request, approval, policy, study, variant, site, held)
+        wanted = (*ruled, variant.key, request.run, files, policy, approval.predictions)
+        if not lane.site or lane.opened_for != wanted:
+            lane.site = None
+            alike = next((one.site for one in self._lanes.values() if one.site and one.opened_for == wanted), None)
+            with _refusing_as("unreadable"):
+                lane.site, lane.opened_for = alike.afresh() if alike else opened(), wanted
+        return _Context(request, approval, policy, study, variant, lane.site, held)
 
     def _begin(self, context: _Context) -> Message:
         site, policy = context.site, context.policy
@@ -241,7 +272,7 @@ class Handler:
             write_whole(stores.parent / ENDED, b"")
             if stores.exists():
                 shutil.rmtree(stores)
-        self._remember = Memory().remember
+        self._remember, self._lanes = Memory().remember, {lane: _Lane() for lane in self._lanes}
         if page := write_pictures(folder_of(self._kit, context.approval.study) / PICTURES, context.study.name):
             self._tell(f"This site's pictures, which stay here, are in {page}.")
         self._tell(f'The run of "{context.study.name}" is complete.')

@@ -18,6 +18,7 @@ from fedstudy.evaluation.scoring.subgroup_scores import LevelScores, ScoreSubgro
 from fedstudy.evaluation.scoring.testing import Testing
 from fedstudy.evaluation.scoring.threshold import ChooseThreshold, best_cuts, with_cuts
 from fedstudy.explain.importance import CountSplits, WeighColumns, splits_by_column, weighed
+from fedstudy.federation.trips.strands import one_at_a_time
 from fedstudy.methods.alone import release
 from fedstudy.methods.method import ALL, Fitted, Run
 from fedstudy.methods.refit_baseline import with_baselines
@@ -154,8 +155,14 @@ class Assessment:
         }
         return {kind: total / len(tasks) for kind, total in run.federation.total(tasks).items()}
 
-    @cached_property
+    @property
     def _testing(self) -> Testing:
+        # It may fetch the sites' models, which is done once.
+        with one_at_a_time(id(self)):
+            return self._at_tested_sites
+
+    @cached_property
+    def _at_tested_sites(self) -> Testing:
         summary = self.summary
         sites = [site for site in summary.sites if site in summary.training or site in summary.tested]
         return self._at(sites, self.without, summary.fixed)

@@ -22,6 +22,13 @@ def batches(summary: SiteSummary, arm: Arm, trials: list[Trial] | None = None) -
     return [trials[len(trials) * at // count : len(trials) * (at + 1) // count] for at in range(count)]
 
 
+def share_of_memory(summary: SiteSummary, arm: Arm, trials: int) -> float:
+    """Returns the share of the budget that so many trials take. Images that are fed from disk take all of it."""
+    if not (arm.own_schema(summary.variant.schema).predictors or arm.preprocess.embedding):
+        return 1.0
+    return trials * trial_bytes(summary, arm) / BATCH_BYTES
+
+
 def trial_bytes(summary: SiteSummary, arm: Arm) -> int:
     """Returns about how much memory one trial of an arm on tables takes."""
     schema = arm.own_schema(summary.variant.schema)

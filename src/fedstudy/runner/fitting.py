@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count, groupby
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,6 +20,7 @@ from fedstudy.federation.failure import SiteError
 from fedstudy.federation.remote import Remote
 from fedstudy.federation.store import Checkpoints, FreshCheckpoints
 from fedstudy.federation.task import Federation
+from fedstudy.federation.trips.strands import taking, together
 from fedstudy.federation.wire import Message
 from fedstudy.files import folder_name
 from fedstudy.methods.alone import release, train_alone
@@ -33,7 +36,7 @@ from fedstudy.problems import listing
 from fedstudy.results.arm_result import ArmResult
 from fedstudy.results.site_summary import SiteSummary
 from fedstudy.runner.assessment import Assessment, with_thresholds
-from fedstudy.runner.batches import batches
+from fedstudy.runner.batches import batches, share_of_memory
 from fedstudy.runner.given_models import saved_predictor
 from fedstudy.runner.illustration import draw_examples
 from fedstudy.runner.joining import earlier, save_origin
@@ -63,11 +66,13 @@ class Fitting:
     def validation(self, arm: Arm, without: str | None = None) -> Floats:
         """Returns [trial, (the study's metric, the loss)] on all sites' validation rows. No test row is scored."""
         cut, outcome, cells = batches(self.summary, arm), self.summary.variant.schema.outcome, []
-        for at, trials in enumerate(cut):
-            run = self._run(arm, trials, at, len(cut), without)
+        parts = _parts(partial(self.progress, arm.name), len(cut))
+        for trials in cut:
+            run = self._run(arm, trials, next(parts), without)
             found = run.checkpoints.find("validation", _Validated)
             if found is None:
-                found = _mended(self._validated, run)
+                with self._room_for(run):
+                    found = _mended(self._validated, run)
                 run.checkpoints.save("validation", found)
             cells.append(found.cells)
         counts = Counts(np.concatenate(cells), outcome, outcome.shared_grid(FINE))
@@ -105,17 +110,18 @@ class Fitting:
             for own, trials in groupby(variant.evaluation.trials(), lambda trial: nested.get(trial.repeat, self))
             for batch in batches(own.summary, own.like(arm), list(trials))
         ]
-        fits, done = len(cut) * (1 + len(left_out)) + final_fit + 2 * bool(resamples), count()
+        fits = len(cut) * (1 + len(left_out)) + final_fit + 2 * bool(resamples)
+        parts = _parts(partial(self.progress, arm.name), fits)
 
         def run(fitting: Fitting, trials: list[Trial], without: str | None = None) -> Run:
-            return fitting._run(arm if fitting is self else fitting.like(arm), trials, next(done), fits, without)
+            return fitting._run(arm if fitting is self else fitting.like(arm), trials, next(parts), without)
 
         each = []
         for at, (own, trials) in enumerate(cut):
             save, whole = shown and at == 0 and not final_fit, run(own, trials)
             others = [run(nested.get(site, own), trials, site) for site in left_out]
-            each.append(own._batch(whole, others, save, explain=shown))
-        result = ArmResult.join(each)
+            each.append(partial(own._batch, whole, others, save, explain=shown))
+        result = ArmResult.join(together(self.federation, each))
 
         def on_every_row(trials: list[Trial]) -> Run:
             # It has no validation rows, so it trains for as long as the trials found best.
@@ -131,10 +137,8 @@ class Fitting:
             whole = on_every_row([FINAL_FIT] if final_fit else variant.evaluation.trials()[:1])
             cut_up = batches(self.summary, arm, list(map(bootstrap_trial, range(resamples))))
             runs = [replace(on_every_row(trials), advance=lambda done: None) for trials in cut_up]
-            optimism = {
-                "apparent": self._measured(whole)[0, 0],
-                "resamples": np.vstack(list(map(self._measured, runs))),
-            }
+            apparent, *rest = together(self.federation, [partial(self._measured, one) for one in (whole, *runs)])
+            optimism = {"apparent": apparent[0, 0], "resamples": np.vstack(rest)}
             result = result.model_copy(update={"optimism": optimism})
         self.progress(arm.name, 1)
         return result
@@ -152,11 +156,16 @@ class Fitting:
             return _Validated(cells=np.stack([measured(self.summary, run, fitted, part) for part in parts], axis=1))
 
         name = f"optimism of {run.arm.name}"
-        found = run.checkpoints.find(name, _Validated) or _mended(work, run)
+        with self._room_for(run):
+            found = run.checkpoints.find(name, _Validated) or _mended(work, run)
         run.checkpoints.save(name, found)
         return found.cells
 
-    def _run(self, arm: Arm, trials: list[Trial], place: int, places: int, without: str | None = None) -> Run:
+    def _room_for(self, run: Run, fits: int = 1) -> AbstractContextManager[None]:
+        """Waits until the fits that share round trips take no more memory than one batch may."""
+        return taking("memory", fits * share_of_memory(self.summary, run.arm, len(run.trials)))
+
+    def _run(self, arm: Arm, trials: list[Trial], advance: Callable[[float], None], without: str | None = None) -> Run:
         variant, trials = self.summary.variant, self.summary.leaving_out(without, trials) if without else trials
         return Run(
             arm=arm,
@@ -167,8 +176,7 @@ class Fitting:
             strata=self.summary.strata,
             pool=self.pool,
             checkpoints=Checkpoints(self.checkpoints / "_".join(map(str, trials[0] + trials[-1]))),
-            # An arm is not done until it has been tested.
-            advance=lambda done: self.progress(arm.name, 0.99 * min((place + done) / places, 1)),
+            advance=advance,
             left_out=without,
             earlier=earlier(self.summary, arm),
             saved=saved_predictor(arm),
@@ -180,30 +188,33 @@ class Fitting:
         name = f"result of {run.arm.name}"
         result = run.checkpoints.find(name, ArmResult)
         if result is None or (save and (result.files is None or changed(self.models, result.files))):
-            result = _mended(lambda own, *others: self._trained(own, others, save, explain, cuts), run, *left_out)
+            with self._room_for(run, 1 + len(left_out)):
+                result = _mended(lambda own, *others: self._trained(own, others, save, explain, cuts), run, *left_out)
             run.checkpoints.save(name, result)
         return result
 
     def _trained(self, run: Run, left_out: Sequence[Run], save: bool, explain: bool, cuts: State | None) -> ArmResult:
         began = time.perf_counter()
         run.advance(0)
-        fitted, cuts = with_thresholds(run, run.arm.method.fit(run), cuts or {})
-        without = {str(other.left_out): (other, _fit_without(other, run, fitted)) for other in left_out}
+        at_once = max(int(1 / share_of_memory(self.summary, run.arm, len(run.trials))), 1)
+        fitted, cuts, without = _fit_with_and_without(run, left_out, cuts or {}, at_once)
         assessment, tried = Assessment(self.summary, run, fitted, without), run.trials != [FINAL_FIT]
-        saved = self._save(run, fitted, cuts) if save else {}
-        if ALL in saved:
-            hiding = {name: None in site.trainable for name, site in self.summary.sites.items()}
-            saved[ALL] = with_shown_intercepts(run, saved[ALL], hiding)
-        scores = assessment.scores() if tried else {}
+        asked: dict[str, tuple[bool, Callable[[], Any]]] = {
+            "scores": (tried, assessment.scores),
+            "saved": (save, partial(self._save, run, fitted, cuts)),
+            "group": (tried, assessment.group),
+            "importance": (explain and not run.arm.stage, assessment.importance),
+            "subgroups": (tried and not run.arm.stage, assessment.subgroups),
+            "filtered": (tried, assessment.filtered),
+        }
+        works = {name: work for name, (is_wanted, work) in asked.items() if is_wanted}
+        found = dict(zip(works, together(run.federation, works.values(), at_once), strict=True))
+        saved: dict[str, Predictor] = found.pop("saved", {})
         if explain:
             draw_examples(self.summary, run, fitted)
         return ArmResult(
-            scores=scores,
-            group=assessment.group() if tried else None,
-            importance=assessment.importance() if explain and not run.arm.stage else {},
-            subgroups=assessment.subgroups() if tried and not run.arm.stage else {},
+            **found,
             tally=fitted.tally,
-            filtered=assessment.filtered() if tried else {},
             history=fitted.history,
             epochs=fitted.kept,
             cuts=cuts,
@@ -232,6 +243,9 @@ class Fitting:
         for site, predictor in saved.items():
             home = folder if site == ALL else folder / folder_name(site)
             self._write(home, run, predictor, [site] if run.arm.method.is_solitary else list(run.sites))
+        if ALL in saved:
+            hiding = {name: None in site.trainable for name, site in self.summary.sites.items()}
+            saved[ALL] = with_shown_intercepts(run, saved[ALL], hiding)
         return saved
 
     def _write(self, folder: Path, run: Run, predictor: Predictor, sites: list[str]) -> None:
@@ -266,10 +280,36 @@ def _fit_to_save(run: Run, fitted: Fitted, cuts: State) -> Fitted:
     return Fitted(own={site: again.own.get(site, name) for site, name in fitted.own.items() if site in able})
 
 
-def _fit_without(run: Run, whole: Run, everyone: Fitted) -> Fitted:
-    if run.arm.method.is_solitary and run.arm is whole.arm:
-        return Fitted(own={site: name for site, name in everyone.own.items() if site in run.sites})
-    return with_thresholds(run, run.arm.method.fit(run), {})[0]
+def _fit_with_and_without(
+    run: Run, left_out: Sequence[Run], cuts: State, at_once: int
+) -> tuple[Fitted, State, dict[str, tuple[Run, Fitted]]]:
+    """Returns the fit of all sites with its thresholds, and by site the fit that leaves it out."""
+
+    def fit(own: Run) -> tuple[Fitted, State]:
+        return with_thresholds(own, own.arm.method.fit(own), cuts if own is run else {})
+
+    # A site's own model is the same whoever is left out.
+    again = [other for other in left_out if not (other.arm.method.is_solitary and other.arm is run.arm)]
+    (fitted, cuts), *rest = together(run.federation, [partial(fit, own) for own in (run, *again)], at_once)
+    refitted = {other.left_out: own for other, (own, _) in zip(again, rest, strict=True)}
+
+    def without(other: Run) -> Fitted:
+        others = {site: name for site, name in fitted.own.items() if site in other.sites}
+        return refitted.get(other.left_out) or Fitted(own=others)
+
+    return fitted, cuts, {str(other.left_out): (other, without(other)) for other in left_out}
+
+
+def _parts(progress: Callable[[float], None], fits: int) -> Iterator[Callable[[float], None]]:
+    """Yields each fit's way to tell its share of an arm's progress, which never goes back while fits take turns."""
+    reached = 0.0
+
+    def advance(place: int, done: float) -> None:
+        nonlocal reached
+        # An arm is not done until it has been tested.
+        progress(reached := max(reached, 0.99 * min((place + done) / fits, 1)))
+
+    return (partial(advance, place) for place in count())
 
 
 def _remarks(run: Run, fits: list[Fitted], saved: Mapping[str, Predictor]) -> Iterator[str]:

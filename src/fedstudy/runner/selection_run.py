@@ -7,12 +7,14 @@ trial would test it in another.
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 
 from fedstudy.arrays import Floats
 from fedstudy.evaluation.scoring.scores import defined_mean
+from fedstudy.federation.task import Federation
+from fedstudy.federation.trips.strands import one_at_a_time, together
 from fedstudy.problems import Problem, StudyError
 from fedstudy.results.analysis import Analysis, Candidate
 from fedstudy.results.site_summary import SiteSummary
@@ -56,7 +58,12 @@ class Selecting:
             [*range(variant.evaluation.repeats)] if variant.redraws and variant.evaluation.test else []
         )
         outer += self._summary.training if variant.evaluation.leave_one_site_out else []
-        return {one: self._choices(one) for one in outer}
+        return dict(zip(outer, together(self._federation, [partial(self._choices, one) for one in outer]), strict=True))
+
+    @cached_property
+    def _federation(self) -> Federation | None:
+        """The real sites, at which candidates share their round trips."""
+        return self._opened(self._summary.variant, "").federation if self._summary.real else None
 
     @property
     def _outer(self) -> Outer:
@@ -117,7 +124,11 @@ class Selecting:
 
     def _stage_after(self, earlier: Choices, without: str | None) -> dict[Choices, Floats]:
         candidates = [(*earlier, at) for at in range(len(self._names[len(earlier)]))]
-        return {choices: self.validation(choices, without) for choices in self._in_turn(candidates, without)}
+
+        def validated(choices: Choices) -> tuple[Choices, Floats]:
+            return choices, self.validation(choices, without)
+
+        return dict(together(self._federation, (partial(validated, one) for one in self._in_turn(candidates, without))))
 
     def validation(self, choices: Choices, without: str | None) -> Floats:
         if (fitting := self._fitting(choices)) is None:
@@ -128,5 +139,7 @@ class Selecting:
 
     def _scores(self, choices: Choices, outer: Outer) -> Floats:
         """Returns a candidate's metric and loss, as the mean over the trials that may choose for `outer`."""
-        scores = self._stage(choices[:-1], outer if isinstance(outer, str) else None)[choices]
+        stage = choices[:-1], outer if isinstance(outer, str) else None
+        with one_at_a_time(id(self), stage):
+            scores = self._stage(*stage)[choices]
         return defined_mean(scores[self._summary.repeats == outer] if isinstance(outer, int) else scores)

@@ -1,12 +1,14 @@
 """Takes each variant through its selection and its arms, and fills the results folder."""
 
 import shutil
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+from fedstudy.federation.trips.strands import together
 from fedstudy.predict.digests import digests_of
 from fedstudy.predict.model_folder import model_files
 from fedstudy.results.analysis import Analysis
@@ -85,7 +87,9 @@ def _run_variant(work: VariantWork, record: RunRecord) -> Analysis:
     fitting, nested = work.fittings
     variant = fitting.summary.variant
     draw_samples(fitting.summary, fitting.federation)
-    results = work.results()
+    works: list[Callable[[], Any]] = [work.results, partial(estimate_effect, fitting)]
+    works += [partial(describe, fitting.summary, fitting.federation) for describe in (cohort_curves, by_outcome)]
+    results, effect, curves, described = together(fitting.federation, works)
     record.seconds[name] = {arm: round(result.seconds, 2) for arm, result in results.items()}
     entry = record.variants[name]
     if candidates:
@@ -97,10 +101,7 @@ def _run_variant(work: VariantWork, record: RunRecord) -> Analysis:
     if used := devices_used(dict.fromkeys([fitting, *nested.values()])):
         record.devices[name] = used
         entry.notices += device_notices(used)
-    effect = estimate_effect(fitting)
     entry.notices += effect_notices(fitting.summary, effect)
-    curves = cohort_curves(fitting.summary, fitting.federation)
-    described = by_outcome(fitting.summary, fitting.federation)
     told_apart = sites_told_apart(fitting.summary, fitting.federation)
     return Analysis(fitting.summary, results, candidates, curves, effect, described, told_apart)
 

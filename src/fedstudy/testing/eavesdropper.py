@@ -16,6 +16,7 @@ from fedstudy.federation.remote import Request
 from fedstudy.federation.secure_sum import Mask
 from fedstudy.federation.secure_sum.fixed_point import named
 from fedstudy.federation.task import Task
+from fedstudy.federation.trips.bundle import pairs
 from fedstudy.federation.wire import WireError, decode
 from fedstudy.results.results_folder import load_results
 from fedstudy.runner.planning.deployment import Deployment
@@ -44,16 +45,19 @@ class Eavesdropper:
         self.results = load_results(out)
 
     def exchange(self, requests: Mapping[str, bytes]) -> Iterator[tuple[str, bytes]]:
-        masked = []
-        for site, reply in self._line.exchange(requests):
-            task, (kind, body) = _task(requests[site], self._kinds), opened(reply)
-            if kind == "Masked":
-                masked.append(body)
-            elif task:
-                self.heard.append(Heard(site, task, body))
-            if task and len(masked) == len(requests):
-                self.heard.append(Heard(TOTAL, task, {"arrays": _unmasked(masked)}))
-            yield site, reply
+        masked: dict[str, tuple[Task[Any] | None, list[Any]]] = {}  # by lane
+        waiting = set(requests)
+        for site, replies in self._line.exchange(requests):
+            for lane, request, reply in pairs(requests[site], replies):
+                task, (kind, body) = _task(request, self._kinds), opened(reply)
+                if kind == "Masked":
+                    masked.setdefault(lane, (task, []))[1].append(body)
+                elif task:
+                    self.heard.append(Heard(site, task, body))
+            waiting.remove(site)
+            for task, parts in () if waiting else masked.values():
+                self.heard += [Heard(TOTAL, task, {"arrays": _unmasked(parts)})] if task else []
+            yield site, replies
 
 
 def _task(content: bytes, kinds: Collection[type[Task[Any]]]) -> Task[Any] | None:

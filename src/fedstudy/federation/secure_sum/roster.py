@@ -16,7 +16,7 @@ class Roster:
     def __init__(self) -> None:
         self._greetings: dict[str, Greeting] = {}
         self._told: dict[str, int] = {}
-        self._attempt = 0
+        self._attempt = self.restarts = 0
 
     def strangers(self, sites: Iterable[str]) -> list[str]:
         """Returns those that have yet to greet."""
@@ -28,6 +28,7 @@ class Roster:
     def forget(self) -> None:
         """Has all sites greet again, as they must once one of them has restarted."""
         self._greetings, self._told = {}, {}
+        self.restarts += 1
 
     def requests(self, tasks: Mapping[str, Message]) -> dict[str, Mask]:
         """Returns each site's request for one attempt at a sum. Sites must get attempts in the order of these calls."""

@@ -9,7 +9,7 @@ import threading
 import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -33,9 +33,8 @@ def together(federation: Federation | None, works: Iterable[Callable[[], T]], at
     At real sites they share their round trips, up to `at_once` of them, and if one raises, the others are stopped.
     In a simulation, or with no federation, they run in order.
     """
-    waiting = list(works)
-    if federation is None or federation.simulated or min(len(waiting), at_once or 2) < 2:
-        return [work() for work in waiting]
+    if federation is None or federation.simulated or at_once == 1 or len(works := list(works)) < 2:
+        return [work() for work in works]
     parent = _running.get()
     scheduler, own = parent.scheduler if parent else _Scheduler(), list[_Strand]()
     wait, path = (parent.wait, parent.path) if parent else (scheduler.run, "")
@@ -47,7 +46,7 @@ def together(federation: Federation | None, works: Iterable[Callable[[], T]], at
         return sum(not strand.done for strand in own)
 
     try:
-        for at, work in enumerate(waiting):
+        for at, work in enumerate(works):
             if at_once:
                 wait(lambda: has_failed() or live() < at_once)
             if not has_failed():
@@ -71,19 +70,24 @@ def both(federation: Federation, first: Callable[[], T], second: Callable[[], U]
     return one, other
 
 
-@contextmanager
-def one_at_a_time(*name: Hashable) -> Iterator[None]:
+def one_at_a_time(*name: Hashable) -> AbstractContextManager[None]:
     """Makes a strand wait while another is in a block of this name, as when both need the same fit."""
+    return taking(name, 1)
+
+
+@contextmanager
+def taking(name: Hashable, share: float) -> Iterator[None]:
+    """Makes a strand wait until there is room for its share of something, such as memory. Do not nest one name."""
     if not (strand := _running.get()):
         yield
         return
-    taken = strand.scheduler.taken
-    strand.wait(lambda: name not in taken)
-    taken.add(name)
+    taken = strand.scheduler.taken.setdefault(name, [])
+    strand.wait(lambda: not taken or sum(taken) + share <= 1)
+    taken.append(share)
     try:
         yield
     finally:
-        taken.remove(name)
+        taken.remove(share)
 
 
 def exchange(line: Line, requests: Mapping[str, bytes]) -> Generator[tuple[str, bytes]]:
@@ -119,7 +123,8 @@ class _Scheduler:
     """Gives the strands their turns. It alone uses the line, on the thread that first called `together`."""
 
     def __init__(self) -> None:
-        self.strands, self.posts, self.taken = list[_Strand](), list[_Post](), set[Hashable]()
+        self.strands, self.posts = list[_Strand](), list[_Post]()
+        self.taken: dict[Hashable, list[float]] = {}
         self._trips = self._deliveries()
 
     def run(self, until: Callable[[], bool]) -> None:
@@ -143,10 +148,11 @@ class _Scheduler:
                 for site, request in post.requests.items():
                     parts.setdefault(site, {})[lane] = request
             line = next(iter(posts.values())).line
-            with closing(exchange(line, {site: bundled(own) for site, own in parts.items()})) as replies:
+            requests = {site: own[""] if own.keys() == {""} else bundled(own) for site, own in parts.items()}
+            with closing(exchange(line, requests)) as replies:
                 for site, reply in replies:
-                    # A site that cannot open the bundle gives one refusal, which then goes to all.
-                    answers = unbundled(reply) or {}
+                    # A site that cannot open a bundle gives one refusal, which then goes to all its strands.
+                    answers = unbundled(reply)
                     for lane in parts[site]:
                         posts[lane].replies.append((site, answers.get(lane, reply)))
                     yield

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import reduce
+from dataclasses import dataclass, field, replace
+from functools import partial, reduce
 from pathlib import Path
 
 from fedstudy import transport
@@ -11,7 +11,9 @@ from fedstudy.data.cohort.splits import Trial
 from fedstudy.evaluation.cohort.rough_size import CountRoughly, Size
 from fedstudy.federation.failure import REFUSALS, SiteError, SiteVersionError
 from fedstudy.federation.limits import Limits
-from fedstudy.federation.remote import Address, Begin, Done, End, Keep, Line, Logged, Ready, Remote
+from fedstudy.federation.remote import Address, Begin, Done, End, Keep, Logged, Ready, Remote
+from fedstudy.federation.secure_sum.roster import Roster
+from fedstudy.federation.trips.strands import Line, together
 from fedstudy.federation.wire import Message
 from fedstudy.problems import Problem, StudyError
 from fedstudy.results.site_summary import SiteSummary, summarise_sites
@@ -27,6 +29,7 @@ WAIT = 600.0  # seconds for which a site may be offline
 class Deployment:
     study: Study
     line: Line
+    rosters: dict[str, Roster] = field(default_factory=dict)  # by variant, as the sites keep their masks
 
     def summarise(self, variant: Variant) -> SiteSummary:
         """Asks for the sites' consent and policies, and then for their cohorts under the strictest policy."""
@@ -52,11 +55,11 @@ class Deployment:
     def end(self, summaries: list[SiteSummary], run: str) -> dict[str, str]:
         """Tells the sites that the run is complete, and returns each one's last audit digest."""
         last = {site: summary for summary in summaries for site in summary.sites}
-        return {
-            site: reply.digest
-            for site, summary in last.items()
-            for _, reply in self.open(summary, run).replies({site: End()}, Logged)
-        }
+        digests = {}
+        for summary in summaries:
+            requests = {site: End() for site in summary.sites if last[site] is summary}
+            digests |= {site: reply.digest for site, reply in self.open(summary, run).replies(requests, Logged)}
+        return {site: digests[site] for site in last}
 
     def tell(self, variant: Variant, run: str, sites: Iterable[str], message: Message) -> dict[str, SiteError]:
         """Hands the sites a part of a finished run's results, and returns why any of them did not take it."""
@@ -72,7 +75,7 @@ class Deployment:
         address = Address(
             study.digest(), study.name, variant.name, run, fingerprints, variant.step, limits, variant.steady, plugins
         )
-        return Remote(self.line, address, variant.privacy.secure_sum)
+        return Remote(self.line, address, variant.privacy.secure_sum, self.rosters.setdefault(variant.name, Roster()))
 
 
 def keep_at_sites(federation: Remote, arm: str, own: dict[str, str], trial: Trial) -> None:
@@ -82,18 +85,19 @@ def keep_at_sites(federation: Remote, arm: str, own: dict[str, str], trial: Tria
 
 def _require_consent(federation: Remote, sites: list[str]) -> dict[str, Ready]:
     """Raises StudyError, naming every site that refuses or runs another version."""
-    problems = []
-    ready: dict[str, Ready] = {}
-    for site in sites:
+
+    def answer(site: str) -> Ready | Problem:
         try:
-            ready |= dict(federation.replies({site: Begin()}, Ready))
+            return dict(federation.replies({site: Begin()}, Ready))[site]
         except (SiteError, SiteVersionError) as error:
             if isinstance(error, SiteError) and error.code not in REFUSALS:
                 raise
-            problems.append(Problem(f"sites.{site}", error.cause, error.remedy))
-    if problems:
+            return Problem(f"sites.{site}", error.cause, error.remedy)
+
+    answers = together(federation, [partial(answer, site) for site in sites])
+    if problems := [one for one in answers if isinstance(one, Problem)]:
         raise StudyError(*problems)
-    return ready
+    return {site: one for site, one in zip(sites, answers, strict=True) if isinstance(one, Ready)}
 
 
 @contextmanager

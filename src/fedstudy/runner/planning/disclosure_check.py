@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from fedstudy.arrays import State
 from fedstudy.codes import code
 from fedstudy.data.cohort.splits import FINAL_FIT
 from fedstudy.data.records import Part
 from fedstudy.federation.task import Federation, Sums, Task
+from fedstudy.federation.trips.strands import both, together
 from fedstudy.methods.gradients.concealment import looks_too_few
 from fedstudy.methods.head_start.probe import as_problem_of_the_start
 from fedstudy.methods.method import POOL, Arm
@@ -40,20 +41,22 @@ _MANY_SITES, _MUCH = 3, 0.2
 
 def screened(summary: SiteSummary, opened: Opener) -> SiteSummary:
     """Adds the notices about the arms. Raises StudyError for any arm or candidate with nothing safe to train on."""
+    known: dict[tuple[object, ...], _Screen] = {}
     problems: list[Problem] = []
     remarks: dict[str, Iterable[str]] = {}
-    known: dict[tuple[object, ...], _Screen] = {}
     recoded, sitting_out = {}, {}
     for variant in summary.variant.possible:
         federation, pool = opened(variant)
         problems += effect_problems(summary, federation) if variant is summary.variant else []
-        for arm in variant.every_arm.values():
-            if arm is variant.effect or arm.rules.min_count == 1 or (arm.method.is_pooled and not pool):
-                continue
-            sites = pool if arm.method.is_pooled and pool else federation
-            screen = _Screen(replace(summary, variant=variant), arm, sites, known)
-            found = list(site_findings(screen.summary, arm, sites, screen.batches))
-            own = screen.problems() or [one for one in found if isinstance(one, Problem)]
+        screens = [
+            _Screen(
+                replace(summary, variant=variant), arm, pool if arm.method.is_pooled and pool else federation, known
+            )
+            for arm in variant.every_arm.values()
+            if not (arm is variant.effect or arm.rules.min_count == 1 or (arm.method.is_pooled and not pool))
+        ]
+        for screen, found in zip(screens, together(federation, [one.ask for one in screens]), strict=True):
+            arm, own = screen.arm, screen.problems() or [one for one in found if isinstance(one, Problem)]
             problems += own if arm.is_tested else map(as_problem_of_the_start, own)
             if variant is summary.variant:
                 remarks[arm.name] = [*screen.remarks(), *(one for one in found if isinstance(one, str))]
@@ -88,6 +91,12 @@ class _Screen:
         # Arms that prepare their rows alike get the same answers, so only the first of them asks the sites.
         self._first = known.setdefault((arm.preparation(), self._shared, least), self)
 
+    def ask(self) -> list[Problem | str]:
+        """Asks the sites all that the rules need, and returns the problems and notices of the arm's own checks."""
+        if self._first is self:
+            both(self.federation, lambda: self._counts, lambda: self._standings)
+        return list(site_findings(self.summary, self.arm, self.federation, self.batches))
+
     @cached_property
     def _counts(self) -> list[PatientCounts]:
         """The counts over all sites that the rules look at, for each trial."""
@@ -98,7 +107,8 @@ class _Screen:
         def total(task: Task[Sums]) -> State:
             return self.federation.total(dict.fromkeys(sites, task))
 
-        return [counts for trials in self.batches for counts in count_patients(total, self.arm.name, trials)]
+        each = together(self.federation, [partial(count_patients, total, self.arm.name, one) for one in self.batches])
+        return [counts for batch in each for counts in batch]
 
     @cached_property
     def _standings(self) -> dict[str, list[Standing]]:
@@ -106,7 +116,7 @@ class _Screen:
         if not (self.arm.rules.apart or self.arm.rules.sampled):
             return {}
         sites, tasks = self.summary.training, (AskStanding(arm=self.arm.name, trials=one) for one in self.batches)
-        each = [self.federation.ask(dict.fromkeys(sites, task)) for task in tasks]
+        each = together(self.federation, [partial(self.federation.ask, dict.fromkeys(sites, task)) for task in tasks])
         return {site: [replies[site] for replies in each] for site in sites}
 
     @property
