@@ -6,6 +6,7 @@ cover it by hiding theirs too.
 
 from collections.abc import Mapping
 from enum import IntEnum
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -35,6 +36,7 @@ from fedstudy.federation.limits import Limits
 from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Federation, Sums, Task
+from fedstudy.federation.trips.strands import both
 from fedstudy.federation.wire import Message
 
 
@@ -148,15 +150,6 @@ def overall_census(
         for name, counts in tables.items()
         if None in counts and topic_of(name) != STRATA
     }
-    plans = federation.ask(dict.fromkeys(sites, FindHidden(trials=trials, rare=rare)))
-    empty = {name: [at for at, count in enumerate(own) if not count] for name, own in records.items() if 0 in own}
-    needless = empty | {name: empty.get(name, []) + cells for name, cells in rare.items()}
-    hidings = {}
-    for site, topics in covers(plans, needless).items():
-        covered = set(topics)
-        own = {name: at for name, at in empty.items() if topic_of(name) in covered}
-        hidings[site] = Hiding(rare=rare, covered=topics, empty=own)
-
     # Each site counts those away from its own commonest value. If there are none, one site may still differ.
     varieties = zip(number_names(schema), totals["people"].tolist(), totals["away"].tolist(), strict=True)
     recorded = {
@@ -164,7 +157,16 @@ def overall_census(
         for name, people, away in varieties
         if away and has_figures(people, away, limits)
     }
-    return census_of(tables, schema, limits, _figures(federation, sites, recorded)), hidings
+    finding = partial(federation.ask, dict.fromkeys(sites, FindHidden(trials=trials, rare=rare)))
+    plans, figures = both(federation, finding, partial(_figures, federation, sites, recorded))
+    empty = {name: [at for at, count in enumerate(own) if not count] for name, own in records.items() if 0 in own}
+    needless = empty | {name: empty.get(name, []) + cells for name, cells in rare.items()}
+    hidings = {}
+    for site, topics in covers(plans, needless).items():
+        covered = set(topics)
+        own = {name: at for name, at in empty.items() if topic_of(name) in covered}
+        hidings[site] = Hiding(rare=rare, covered=topics, empty=own)
+    return census_of(tables, schema, limits, figures), hidings
 
 
 def _total(federation: Federation, sites: list[str], task: Task[Sums]) -> dict[str, Floats]:

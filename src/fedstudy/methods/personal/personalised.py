@@ -7,6 +7,7 @@ shared ones. `participation` only decides whose changes are averaged.
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -16,6 +17,7 @@ from fedstudy.data.cohort.splits import Trial
 from fedstudy.evaluation.scoring.scores import Held
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Release, Sums, Task
+from fedstudy.federation.trips.strands import together
 from fedstudy.federation.wire import Message
 from fedstudy.methods.method import ALL, Arm, Fitted, Run, TaskKinds
 from fedstudy.methods.network.best import Best, where_trials
@@ -183,12 +185,13 @@ class InParts(Personalised):
     def fit(self, run: Run) -> Fitted:
         assert run.arm.base
         epochs = {ALL: run.epochs[BASE]} if BASE in run.epochs else {}
-        base = run.arm.base.method.fit(
-            replace(run, arm=run.arm.base, epochs=epochs, advance=lambda done: run.advance(done / 2))
-        )
+        of_base = replace(run, arm=run.arm.base, epochs=epochs, advance=lambda done: run.advance(done / 2))
+        fit_base = partial(of_base.arm.method.fit, of_base)
         if run.left_out:
-            return base  # only the site that is left out is scored
-        fitted = super().fit(replace(run, advance=lambda done: run.advance((1 + done) / 2)))
+            return fit_base()  # only the site that is left out is scored
+        own = replace(run, advance=lambda done: run.advance((1 + done) / 2))
+        # Two large networks are not held at once.
+        base, fitted = together(run.federation, [fit_base, partial(super().fit, own)], at_once=run.rounds_a_trip)
         return fitted.model_copy(update={"shared": base.shared, "kept": fitted.kept | {BASE: base.kept[ALL]}})
 
     def elsewhere(self) -> str:

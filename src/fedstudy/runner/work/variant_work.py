@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from fedstudy.explain.pictures.gallery import PICTURES
 from fedstudy.federation.task import Federation
+from fedstudy.federation.trips.strands import together
 from fedstudy.federation.wire import Message
 from fedstudy.files import folder_name
 from fedstudy.results.arm_result import ArmResult
@@ -78,8 +79,9 @@ class VariantWork:
     def results(self) -> dict[str, ArmResult]:
         """Trains and tests every arm."""
         variant, found = self.fittings[0].summary.variant, dict[str, ArmResult]()
-        for assignment in self.share(self, [Assignment(arms=arms) for arms in _related(variant)]):
-            found |= self._results(assignment.arms)
+        assignments = self.share(self, [Assignment(arms=arms) for arms in _related(variant)])
+        for own in together(self.fittings[0].federation, (partial(self._results, one.arms) for one in assignments)):
+            found |= own
         return {arm: found[arm] for arm in variant.arms}
 
     def do_apart(self, assignment: Assignment) -> None:
@@ -93,7 +95,8 @@ class VariantWork:
     def _results(self, arms: list[str]) -> dict[str, ArmResult]:
         # Arms go on where they were begun, whichever process resumes them.
         fitting, nested = self._fittings(apart) if (apart := self._apart(arms)).exists() else self.fittings
-        return {arm: fitting.result(fitting.summary.variant.arms[arm], nested=nested) for arm in arms}
+        works = (partial(fitting.result, fitting.summary.variant.arms[arm], nested=nested) for arm in arms)
+        return dict(zip(arms, together(fitting.federation, works), strict=True))
 
     def _apart(self, arms: list[str]) -> Path:
         return self.folder / WORK / folder_name(self.summary.variant.name) / folder_name(f"apart {arms[0]}")
