@@ -184,10 +184,12 @@ def run(
 @app.command()
 def report(folder: Annotated[Path, Argument(metavar="DIR", help="A results folder.")]) -> None:
     """Rebuild the report of a finished run."""
+    from fedstudy.cli.shared_drawing import draw_ahead
+    from fedstudy.cores import job_count
     from fedstudy.report.page import write_report
     from fedstudy.results.results_folder import load_results
 
-    write_report(load_results(folder))
+    write_report(load_results(folder), lambda sections: draw_ahead(sections, job_count()))
     typer.echo(f"Report: {folder / 'report.html'}")
 
 
@@ -302,8 +304,8 @@ def _run(study: Path, out: Path, changes: list[str], **options: Any) -> None:
     from fedstudy.cores import job_count
 
     # A run across hospitals may wait for days, and gains nothing.
-    is_worth_it = not options.get("hub") and (options.get("jobs") or job_count()) > 1
-    with report_process() if is_worth_it else nullcontext() as reporter:
+    jobs = 1 if options.get("hub") else options.get("jobs") or job_count()
+    with report_process(jobs) if jobs > 1 else nullcontext() as reporter:
         from fedstudy import api
         from fedstudy.cli.progress import progress_display
         from fedstudy.cli.terminal import show_results

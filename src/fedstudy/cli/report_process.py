@@ -16,7 +16,7 @@ from queue import SimpleQueue
 
 
 @contextmanager
-def report_process() -> Iterator[Callable[[Path], bool]]:
+def report_process(jobs: int) -> Iterator[Callable[[Path], bool]]:
     """Starts it, and gives a function that has it write one results folder's report and says whether it did."""
 
     def write(folder: Path) -> bool:
@@ -27,7 +27,7 @@ def report_process() -> Iterator[Callable[[Path], bool]]:
 
     # It finds the modules that this process does, and none in the working folder.
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
-    command, unseen = [sys.executable, "-P", "-m", __name__], subprocess.DEVNULL
+    command, unseen = [sys.executable, "-P", "-m", __name__, str(jobs)], subprocess.DEVNULL
     with subprocess.Popen(command, 0, stdin=subprocess.PIPE, stdout=unseen, stderr=unseen, env=variables) as process:
         try:
             yield write
@@ -44,10 +44,11 @@ def _listen(folders: SimpleQueue[Path]) -> None:
         os._exit(1)
 
 
-def _serve() -> None:
+def _serve(jobs: int) -> None:
     folders = SimpleQueue[Path]()
     threading.Thread(target=_listen, args=[folders], daemon=True).start()
     gc.disable()
+    from fedstudy.cli.shared_drawing import draw_ahead
     from fedstudy.report.page import warming_up, write_report
     from fedstudy.results.results_folder import load_results
 
@@ -56,13 +57,13 @@ def _serve() -> None:
             break
     gc.freeze()
     gc.enable()
-    write_report(load_results(folders.get()))
+    write_report(load_results(folders.get()), lambda sections: draw_ahead(sections, jobs))
 
 
 if __name__ == "__main__":
     # An orderly exit would abort, since the listener holds the pipe.
     try:
-        _serve()
+        _serve(int(sys.argv[1]))
         os._exit(0)
     finally:
         os._exit(1)

@@ -1,6 +1,6 @@
 """Turns a results folder into one page, its figures and the model cards."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from fedstudy.files import folder_name, named_folder, write_whole
@@ -17,7 +17,7 @@ FIGURES = "figures"
 MOST_VARIANTS = 24  # a grid may have hundreds, and those after this many are only in the overview
 
 
-def write_report(results: Results) -> None:
+def write_report(results: Results, draw_ahead: Callable[[list[Section]], None] = lambda sections: None) -> None:
     """Writes report.html, figures/ and the model cards. The same results give the same bytes."""
     run, figures = read_record(results.folder), results.folder / FIGURES
     views = views_of(results, run)
@@ -29,6 +29,7 @@ def write_report(results: Results) -> None:
         _applying(kind(shown[kind.needs_arms]) for kind in kinds if shown[kind.needs_arms])
         for kinds in (OPENING, CLOSING)
     )
+    draw_ahead([*opening, *(section for own in chapters.values() for section in own), *closing])
     _save_figures(opening + closing, figures)
     for view, own in chapters.items():
         _save_figures(own, figures / folder_name(view.name) if several else figures)
