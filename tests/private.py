@@ -34,14 +34,14 @@ def with_visits(sizes, most=4, seed=0):
 @contextmanager
 def other_arithmetic():
     """As on another processor, whose clipped sums differ in their last bits."""
-    exact = perceptron_trainer.clipped_sum
+    exact = perceptron_trainer.clipped_sums
 
     def rounded(*arguments):
         summed, loss = exact(*arguments)
         return np.nextafter(summed, np.inf), loss
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(perceptron_trainer, "clipped_sum", rounded)
+        patch.setattr(perceptron_trainer, "clipped_sums", rounded)
         yield
 
 

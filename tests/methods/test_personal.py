@@ -179,9 +179,9 @@ def test_what_has_no_meaning_is_refused(tmp_path, changes, said):
 def test_under_differential_privacy_the_epsilon_covers_every_step_that_a_site_takes(tmp_path, monkeypatch):
     steps, noised = [], private_trainer.noised
 
-    def counted(clipped, scale, keys):
-        steps.append((scale, keys("noise")))
-        return noised(clipped, scale, keys)
+    def counted(clipped, scale, step, secrets):
+        steps.extend((scale, (step, secret.copy().finalize())) for secret in secrets)
+        return noised(clipped, scale, step, secrets)
 
     monkeypatch.setattr(private_trainer, "noised", counted)
     for method, models in (("ditto", ["ditto"]), ("fedper", ["base of fedper", "fedper"])):

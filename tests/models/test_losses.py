@@ -103,8 +103,10 @@ def test_a_patients_clipped_gradient_includes_the_baselines():
             [one.flatten() for one in torch.autograd.grad(losses(inputs, rows).mean(), module.parameters())]
         )
         expected = expected + gradient * min(1, 0.5 / gradient.norm())
-    with model.trainer(Start(weights, Training())).private_steps(inputs, np.ones((1, 1)), 0, 0, None) as steps:
-        np.testing.assert_allclose(steps.clipped_sum(np.arange(records.sum()), records, 0.5)[0], expected, atol=1e-5)
+    inputs = replace(inputs, patients=np.arange(ROWS)[None])
+    steps = model.trainer(Start(weights, Training())).joint_steps(inputs, np.ones((1, 1)), np.array([0]))
+    (found,), _ = steps.clipped_sums(np.arange(records.sum()), records, np.array([4]), 0.5)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "sgd"])

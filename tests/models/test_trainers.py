@@ -11,6 +11,7 @@ from fedstudy.arrays import pick, stack
 from fedstudy.cores import using_jobs
 from fedstudy.models.imaging.torch_losses import row_losses
 from fedstudy.models.neural import perceptron_trainer
+from fedstudy.models.neural.kernels.row_losses import class_losses
 from fedstudy.models.neural.mlp import Mlp
 from fedstudy.models.neural.network import Start
 from fedstudy.models.training import Training
@@ -60,6 +61,29 @@ def test_compiled_training_equals_autograds(classes, hidden, settings, start):
     np.testing.assert_allclose(flat(compiled.weights()), flat(plain.weights()), atol=2e-5)
     for name, after in compiled.weights().items():
         assert np.array_equal(after, weights[name]) == (name.split(".")[0] in model.stages()[: start.get("freeze", 0)])
+
+
+@pytest.mark.parametrize("batch", [1, 50, 150])
+@pytest.mark.parametrize(("width", "hidden", "classes"), [(37, [], 2), (1, [17, 33, 2], 2), (16, [8], 11)])
+def test_any_shape_of_layers_and_batches_equals_autograd(width, hidden, classes, batch):
+    """Products go by tiles and batches by blocks, so these sizes end within one, or just at its edge."""
+    rng, model, sizes = np.random.default_rng(0), Mlp(hidden=hidden), np.array([4, 1, 2, 3]) * batch + batch // 3
+    features = rng.normal(size=(4, sizes[0], width)).astype(np.float32)
+    inputs = Inputs(features, rng.integers(classes, size=features.shape[:2]), sizes)
+    weights = stack([model.start(width, classes if classes > 2 else 1, rng) for _ in sizes])
+    start = Start(weights, Training(batch_size=batch, optimizer="sgd", learning_rate=0.02))
+    compiled, plain = model.trainer(start), Autograd(model, start)
+    np.testing.assert_allclose(*(epochs(one, start.training, inputs, classes, [0]) for one in (compiled, plain)), 1e-5)
+    np.testing.assert_allclose(flat(compiled.weights()), flat(plain.weights()), atol=1e-6)
+
+
+def test_the_logistic_loss_and_its_slope_are_exact_at_any_margin():
+    logits = np.linspace(-60, 60, 2_001, dtype=np.float32)
+    slopes, losses, labels = logits[None].copy(), np.empty(2_001), np.arange(2_001) % 2
+    class_losses(slopes, labels, np.ones(2), np.arange(2_001), False, 0.0, 1.0, losses)
+    margins = (2 * labels - 1) * logits.astype(float)
+    np.testing.assert_allclose(losses, np.logaddexp(0, -margins), rtol=2e-9, atol=1e-17)
+    np.testing.assert_allclose(slopes[0], (1 - 2 * labels) / (1 + np.exp(margins)), rtol=2e-7, atol=1e-15)
 
 
 def test_the_loop_equals_a_textbook_pytorch_loop():

@@ -68,7 +68,8 @@ def test_another_time_alone_draws_other_batches(tmp_path):
         sites = Consortium(study_of(tmp_path / str(longest), "survival", table, evaluation={"test": 0}))
         run = sites.run("fedavg")
         rows = SiteTraining(sites.sites["north"], run.arm, run.trials, run.shared_preprocessing())
-        digests.append(rows._contents(Start(first_weights(run.arm, run.schema, 0, run.trials), run.arm.training), 0))
+        trainer = rows.trainer(Start(first_weights(run.arm, run.schema, 0, run.trials), run.arm.training))
+        digests.append(trainer._keys[0]("sampling"))
     assert digests[0] != digests[1]
 
 

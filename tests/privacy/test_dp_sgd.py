@@ -14,16 +14,18 @@ from opacus import GradSampleModule
 from opacus.optimizers import DPOptimizer
 from plain import Autograd, built, optimiser_of, trained
 from private import DP, accountant, other_arithmetic, private_study
-from scipy import stats
+from scipy import special, stats
 from studies import arm, patients
 
-from fedstudy.arrays import pick
+from fedstudy.arrays import pick, stack
+from fedstudy.cores import using_jobs
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.methods.method import first_weights
 from fedstudy.methods.network.site_training import SiteTraining
 from fedstudy.models.imaging.image_scoring import embeddings, scoring_module
 from fedstudy.models.imaging.torch_losses import row_losses
 from fedstudy.models.neural import private_trainer
+from fedstudy.models.neural.kernels.normal_quantiles import normal_quantiles
 from fedstudy.models.neural.mlp import Mlp
 from fedstudy.models.neural.network import Network, Start
 from fedstudy.models.neural.private_trainer import PrivateTrainer
@@ -31,7 +33,7 @@ from fedstudy.models.training import Training
 from fedstudy.preprocess.fit_pipeline import fit_at
 from fedstudy.preprocess.inputs import Inputs
 from fedstudy.privacy.budget import DifferentialPrivacy
-from fedstudy.privacy.keystream import Keystream
+from fedstudy.privacy.keystream import poisson_draws, uniforms
 from fedstudy.problems import StudyError
 from fedstudy.study.loading.load import load_study
 
@@ -51,7 +53,7 @@ def steps(monkeypatch):
 
     def watched(clipped, *arguments):
         gradient = noised(clipped, *arguments)
-        seen.append((clipped, gradient - clipped))
+        seen.extend(zip(clipped, gradient - clipped, strict=True))
         return gradient
 
     monkeypatch.setattr(private_trainer, "noised", watched)
@@ -77,24 +79,35 @@ def clipped_sum(gradients, clip):
     return sum(one * min(1, clip / np.linalg.norm(one)) for one in gradients)
 
 
+def batches_of(patients, steps):
+    draws = poisson_draws([KEY], patients, steps)
+    return np.split(draws.patients, draws.counts.cumsum()[:-1])
+
+
 def test_the_stream_is_chacha20():
-    # RFC 8439, appendix A.1, test vector 1.
-    words = np.frombuffer(bytes.fromhex("76b8e0ada0f13d90405d6ae55386bd28"), "<u8")
-    np.testing.assert_allclose(Keystream(bytes(32)).uniform(2), words / 2**64, atol=2**-52, rtol=0)
+    # RFC 8439, appendix A.1, test vector 2.
+    words = np.frombuffer(bytes.fromhex("9f07e7be5551387a98ba977c732d080d"), "<u8")
+    assert uniforms([KEY, bytes(32)], 2)[1].tolist() == [(2 * (int(word) >> 12) + 1) / 2**53 for word in words]
 
 
 def test_noise_is_normal_and_every_byte_of_the_key_counts():
-    assert stats.kstest(Keystream(KEY).normal(200_000), "norm").pvalue > 0.01
+    assert stats.kstest(normal_quantiles(uniforms([KEY], 200_000))[0], "norm").pvalue > 0.01
     others = [KEY[:at] + b"\xff" + KEY[at + 1 :] for at in range(32)]
-    assert len({Keystream(key).normal(1)[0] for key in [KEY, *others]}) == 33
+    assert len(set(uniforms([KEY, *others], 1)[:, 0])) == 33
+
+
+def test_quantiles_are_scipys_as_far_as_the_stream_reaches():
+    low = np.append(np.geomspace(2.0**-53, 0.5, 5_000), np.linspace(0.001, 0.5, 5_000))
+    shares = np.stack([low, 1 - low])
+    np.testing.assert_allclose(normal_quantiles(shares), special.ndtri(shares), rtol=1e-14)
 
 
 def test_each_patient_is_in_each_batch_by_its_own_coin():
-    stream, epochs = Keystream(KEY), 8_000
+    epochs = 8_000
+    draws = poisson_draws([keys(epoch) for epoch in range(epochs)], patients=2, steps=3)
     taken = np.zeros((epochs, 3, 2), dtype=int)
-    for epoch in taken:
-        for step, batch in zip(epoch, stream.poisson_batches(patients=2, steps=3), strict=True):
-            np.add.at(step, batch, 1)
+    np.add.at(taken, (draws.trials, np.repeat(range(3), draws.counts.sum(axis=1)), draws.patients), 1)
+    assert np.array_equal(draws.trials, np.repeat(np.tile(range(epochs), 3), draws.counts.ravel()))
     # All 64 outcomes of the six coins, so also empty batches and patients who are drawn in every step.
     seen = np.bincount(taken.reshape(epochs, 6) @ 2 ** np.arange(6), minlength=64)
     heads = np.bitwise_count(np.arange(64)).astype(int)
@@ -117,7 +130,7 @@ def test_an_epoch_equals_dp_sgd_worked_out_by_hand(steps, records, corrected):
     loss, after = one_epoch(network, start, dp, x, y, owners)
 
     batches, design, norms, losses = (
-        Keystream(KEY).poisson_batches(11, 6),
+        batches_of(11, 6),
         np.column_stack([x, np.ones(len(x))]),
         [],
         [],
@@ -161,7 +174,7 @@ def test_clipped_sums_and_whole_steps_are_opacus_s(steps, classes, hidden, freez
     x, y = rng.normal(size=(9, 6, 4)) * rng.choice([0.1, 9], (9, 1, 1)), rng.integers(classes, size=(9, 6))
     held, class_weights = np.arange(6) < records[:, None], np.arange(1.0, classes + 1) / classes
     training = Training(rounds=1, local_epochs=3, batch_size=3, learning_rate=0.05, **settings)
-    start, clip = Start(start_of(network, 4, classes).weights, training, freeze=freeze), 1.0 if hidden else 3.0
+    start, clip = Start(start_of(network, 4, classes).weights, training, freeze=freeze), 0.5 if hidden else 3.0
     trainer = PrivateTrainer(network.trainer(start), training, DifferentialPrivacy(max_grad_norm=clip), [keys])
     inputs = Inputs(x[held][None].astype(np.float32), y[held][None], held.sum()[None], patients=held.nonzero()[0][None])
     for epoch in range(3):
@@ -171,7 +184,7 @@ def test_clipped_sums_and_whole_steps_are_opacus_s(steps, classes, hidden, freez
     inner, hooked = optimiser_of(plain, training), GradSampleModule(plain, loss_reduction="sum")
     optimiser = DPOptimizer(inner, noise_multiplier=0, max_grad_norm=clip, expected_batch_size=3)
     shares, parameters = held / records[:, None] * class_weights[y], list(trained(plain).values())
-    for at, (batch, (clipped, noise)) in enumerate(zip(3 * Keystream(KEY).poisson_batches(9, 3), steps, strict=True)):
+    for at, (batch, (clipped, noise)) in enumerate(zip(3 * batches_of(9, 3), steps, strict=True)):
         optimiser.zero_grad()
         logits = hooked(torch.tensor(x[batch]).float()).flatten(0, 1)
         losses = row_losses(logits, torch.tensor(y[batch]).flatten(), training)
@@ -198,6 +211,41 @@ def test_a_patient_with_many_records_moves_a_sum_by_no_more_than_the_clipping_no
         one_epoch(network, start, dp, x[:rows], y[:rows], owners[:rows])
     (without, _), (with_them, _) = steps
     assert np.linalg.norm(with_them - without) == pytest.approx(0.3, abs=1e-5)
+
+
+def test_batches_of_several_blocks_are_clipped_patient_by_patient():
+    rng, network, records = np.random.default_rng(0), Mlp(hidden=[19, 5]), np.array([1] * 70 + [3, 80, 1, 40, 41, 2])
+    x, y, ends = rng.normal(size=(1, 237, 21)).astype(np.float32), rng.integers(3, size=(1, 237)), records.cumsum()
+    start = start_of(network, 21, 3)
+    plain, gradients = built(network, pick(start.weights, 0)), []
+    for rows in np.split(np.arange(237), ends[:-1]):
+        loss = row_losses(plain(torch.tensor(x[0, rows])), torch.tensor(y[0, rows]), start.training).mean()
+        gradients.append(torch.cat([one.flatten() for one in torch.autograd.grad(loss, plain.parameters())]).numpy())
+    inputs = Inputs(x, y, np.array([237]), patients=np.repeat(np.arange(76), records)[None])
+    steps = network.trainer(start).joint_steps(inputs, np.ones((1, 3)), np.array([0]))
+    for clip in (0.01, 1.0):
+        (found,), _ = steps.clipped_sums(np.arange(237), records, np.array([76]), clip)
+        np.testing.assert_allclose(found, clipped_sum(np.array(gradients, float), clip), atol=1e-5 * clip)
+
+
+def test_a_trial_is_the_same_whichever_others_share_its_steps(monkeypatch):
+    rng, network, sizes = np.random.default_rng(0), Mlp(hidden=[5]), np.array([40, 31, 40, 0, 40])
+    x, y, owners = rng.normal(size=(5, 40, 3)), rng.integers(2, size=(5, 40)), np.arange(200).reshape(5, 40) // 2
+    inputs = Inputs(x.astype(np.float32), y, sizes, patients=owners)
+    start = Start(stack([network.start(3, 1, rng) for _ in sizes]), Training(batch_size=4))
+
+    def trained(active):
+        own = [lambda *purpose, trial=trial: keys(*purpose, trial) for trial in range(5)]
+        trainer = PrivateTrainer(network.trainer(start), start.training, DifferentialPrivacy(), own)
+        losses = trainer.epoch(inputs, np.ones((5, 2)), 0, active)
+        return np.column_stack([losses, flat(trainer.weights())])
+
+    together = trained(np.ones(5, bool))
+    assert np.isnan(together[:, 0]).tolist() == (sizes == 0).tolist()
+    np.testing.assert_array_equal(together, [trained(np.arange(5) == trial)[trial] for trial in range(5)])
+    monkeypatch.setattr(private_trainer, "_HEAVY", 0)
+    with using_jobs(3):
+        np.testing.assert_array_equal(together, trained(np.ones(5, bool)))
 
 
 def test_a_patients_pictures_are_clipped_together(tmp_path, steps):

@@ -49,27 +49,27 @@ NETWORK_ARMS["incremental"] |= {"order": SITES, "cycles": 2}
 def steps_taken(monkeypatch):
     """By arm and site, then trial: how often noise was added, by multiplier and expected share of the patients."""
     taken, place, last = defaultdict(lambda: defaultdict(Counter)), [], {}
-    epoch, noised, move = SiteTraining.epoch, private_trainer.noised, perceptron_trainer.move
+    epoch, noised, move = SiteTraining.epoch, private_trainer.noised, perceptron_trainer.move_each
 
     def watched_epoch(self, *arguments):
         place[:] = [self]
         return epoch(self, *arguments)
 
-    def watched_noise(clipped, scale, keys):
-        gradient = noised(clipped, scale, keys)
+    def watched_noise(clipped, scale, *arguments):
+        gradient = noised(clipped, scale, *arguments)
         last.update(multiplier=scale / DP["max_grad_norm"], norm=np.linalg.norm(gradient))
         return gradient
 
-    def watched_move(state, gradient, *arguments):
+    def watched_move(state, trials, gradient, *arguments):
         (trial,), size = place[0].trials, len(set(place[0].inputs.patients[0].tolist()))
         steps = size * np.linalg.norm(gradient) / last.pop("norm")
         assert steps == pytest.approx(round(steps), rel=1e-5)
         taken[place[0].recipe.name, place[0].site.name][trial][last["multiplier"], round(1 / round(steps), 12)] += 1
-        move(state, gradient, *arguments)
+        move(state, trials, gradient, *arguments)
 
     monkeypatch.setattr(SiteTraining, "epoch", watched_epoch)
     monkeypatch.setattr(private_trainer, "noised", watched_noise)
-    monkeypatch.setattr(perceptron_trainer, "move", watched_move)
+    monkeypatch.setattr(perceptron_trainer, "move_each", watched_move)
     return taken
 
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedstudy.arrays import Floats, Ints, Mask
+from fedstudy.arrays import Floats, Ints, Mask, State, digest_of, first_rows
 from fedstudy.preprocess.images.pixels import Pixels
 
 
@@ -57,6 +58,27 @@ class Inputs:
     def present(self) -> Mask:
         """Marks the cells [trial, row] that are rows and not padding."""
         return np.arange(self.labels.shape[1]) < self.sizes[:, None]
+
+    @cached_property
+    def records(self) -> list[Ints]:
+        """How many rows each patient has, by trial."""
+        assert self.patients is not None
+        return [
+            np.diff(first_rows(own[:size]), append=size) for own, size in zip(self.patients, self.sizes, strict=True)
+        ]
+
+    @cached_property
+    def digests(self) -> list[str]:
+        """A digest of all that each trial's rows hold."""
+        digests = []
+        for trial, size in enumerate(self.sizes):
+            rows: State = {"features": self.features[trial, :size], "labels": self.labels[trial, :size]}
+            rows["records"] = self.records[trial]
+            rows |= {} if self.values is None else {"values": self.values[trial, :size]}
+            rows |= {"pixels": self.pixels[trial].contents()} if self.pixels else {}
+            rows |= {"bags": self.bags[trial].contents()} if self.bags else {}
+            digests.append(digest_of(rows))
+        return digests
 
 
 def padded_values(each: Sequence[Floats | None]) -> Floats | None:

@@ -67,8 +67,12 @@ def _divergences(noise: float, sample_rate: float) -> Floats:
     points = np.arange(-_TAIL / spacing, (_ORDERS[-1] / noise + _TAIL) / spacing) * spacing
     log_weights = math.log(spacing / math.sqrt(2 * math.pi)) - points**2 / 2
     log_ratios = np.logaddexp(math.log1p(-sample_rate), math.log(sample_rate) + (points - 0.5 / noise) / noise)
-    log_means = []
-    for order, end in zip(_ORDERS, np.searchsorted(points, _ORDERS / noise + _TAIL), strict=True):
-        terms = log_weights[:end] + order * log_ratios[:end]
-        log_means.append(terms.max() + math.log(np.exp(terms - terms.max()).sum()))
+    # Each order's terms follow the last one's.
+    counts = np.searchsorted(points, _ORDERS / noise + _TAIL)
+    starts = counts.cumsum() - counts
+    at = np.arange(counts.sum()) - starts.repeat(counts)
+    terms = log_weights[at] + _ORDERS.repeat(counts) * log_ratios[at]
+    tops = np.maximum.reduceat(terms, starts)
+    # The floor adds nothing that rounding keeps, and the exponential is slow where it underflows.
+    log_means = tops + np.log(np.add.reduceat(np.exp(np.maximum(terms - tops.repeat(counts), -700)), starts))
     return np.asarray(np.maximum(log_means, 0) / (_ORDERS - 1), np.float64)

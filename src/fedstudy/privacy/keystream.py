@@ -1,36 +1,44 @@
 """The random numbers of differential privacy, from a stream cipher. A usual generator's output betrays its state."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-from cryptography.hazmat.primitives.ciphers import Cipher
-from cryptography.hazmat.primitives.ciphers.algorithms import ChaCha20
-from scipy.special import ndtri
+from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 
 from fedstudy.arrays import Floats, Ints
 
+_NONCE = bytes(12)  # a key serves one stream, so this need not vary
+_ONE = np.float64(1).view(np.uint64)
 
-class Keystream:
-    def __init__(self, key: bytes) -> None:
-        # A key serves one stream, so the nonce need not vary.
-        self._cipher = Cipher(ChaCha20(key, bytes(16)), mode=None).encryptor()
 
-    def uniform(self, count: int) -> Floats:
-        """Returns numbers that lie strictly between 0 and 1."""
-        words = np.frombuffer(self._cipher.update(bytes(8 * count)), dtype="<u8")
-        return np.asarray(((words >> 12) + 0.5) / 2**52)
+class Draws(NamedTuple):
+    """The patients who are drawn in an epoch, in the order of step, trial and patient."""
 
-    def normal(self, count: int) -> Floats:
-        return ndtri(self.uniform(count))
+    trials: Ints
+    patients: Ints
+    counts: Ints  # [step, trial]: how many there are
 
-    def poisson_batches(self, patients: int, steps: int) -> list[Ints]:
-        """Returns each step's patients, who are taken independently with probability 1 / steps. There may be none."""
-        if steps == 1:
-            return [np.arange(patients)]
-        # One coin for each step and patient. The waits between heads are geometric, and far fewer than the coins.
-        heads = np.array([-1])
-        while heads[-1] < steps * patients:
-            waits = np.ceil(np.log(self.uniform(patients)) / math.log1p(-1 / steps)).astype(np.int64)
-            heads = np.append(heads, heads[-1] + waits.cumsum())
-        edges = np.searchsorted(heads, patients * np.arange(steps + 1))
-        return np.split(heads % patients, edges)[1:-1]
+
+def uniforms(keys: Sequence[bytes], count: int) -> Floats:
+    """Returns the first numbers [key, count] of each key's stream. They lie strictly between 0 and 1."""
+    # Encrypted zeros are ChaCha20's stream. This class is quicker to set up than the bare cipher. Its tag is dropped.
+    zeros = bytes(8 * count)
+    streams = b"".join([ChaCha20Poly1305(key).encrypt(_NONCE, zeros, None) for key in keys])
+    words = np.frombuffer(streams, "<u8").reshape(len(keys), -1)[:, :count]
+    # 52 bits make the fraction of a number from 1 to 2. Each result is the middle of one of 2^52 equal cells.
+    return np.asarray((words >> 12 | _ONE).view(np.float64) - (1 - 2.0**-53))
+
+
+def poisson_draws(keys: Sequence[bytes], patients: int, steps: int) -> Draws:
+    """Takes each patient in each step independently, with probability 1 / steps. Each key is one trial's."""
+    # One coin for each step and patient. The waits between heads are geometric, and far fewer than the coins.
+    heads, count = np.tile(np.arange(patients), (len(keys), 1)), patients + 3 * math.isqrt(patients)
+    while heads[:, -1].min() < steps * patients - 1:
+        waits = np.ceil(np.log(uniforms(keys, count)) / math.log1p(-1 / steps)).astype(np.int64)
+        heads, count = waits.cumsum(axis=1) - 1, 2 * count
+    trials, at = np.nonzero(heads < steps * patients)
+    step, drawn = np.divmod(heads[trials, at], patients)
+    order, counts = np.argsort(step, kind="stable"), np.bincount(step * len(keys) + trials, minlength=steps * len(keys))
+    return Draws(trials[order], drawn[order], counts.reshape(steps, -1))

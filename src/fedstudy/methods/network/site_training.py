@@ -7,7 +7,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints, Mask, State, pick, ratio
+from fedstudy.arrays import Floats, Ints, Mask, State, ratio
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part
 from fedstudy.evaluation.scoring.scores import by_trial, logits_of, scored_rows
@@ -19,7 +19,7 @@ from fedstudy.methods.method import network_of
 from fedstudy.models.losses.loss import Loss, fitted_anew, loss_of
 from fedstudy.models.losses.periods import RISES, learnt_baseline
 from fedstudy.models.neural.network import Start, Trainer
-from fedstudy.models.neural.private_trainer import PrivateTrainer, records_by_patient
+from fedstudy.models.neural.private_trainer import PrivateTrainer
 from fedstudy.models.predictor import Predictor, Recipe
 from fedstudy.preprocess.fitted import StrataCounts, stretch_of
 from fedstudy.preprocess.inputs import Inputs, Targets
@@ -77,7 +77,7 @@ class SiteTraining:
         """The rows [trial], or under dp the patients, that an epoch is cut from and that the site is weighed by."""
         if self.recipe.dp is None:
             return self.inputs.sizes
-        return np.array([len(records_by_patient(self.inputs, trial)) for trial in range(len(self.trials))])
+        return np.array([len(records) for records in self.inputs.records])
 
     def trainer(self, start: Start, method: Settings | None = None) -> AnyTrainer:
         """Returns the trainer. Give the `method` unless the site trains alone, which is alike under every method."""
@@ -88,29 +88,12 @@ class SiteTraining:
         if dp is None:
             return network.trainer(start)
         settings = self.recipe.recipe_digest(), method and method.digest(), start.freeze
-        keys = [
-            partial(self.site.noise_key, *settings, trial, self._contents(start, at))
-            for at, trial in enumerate(self.trials)
-        ]
+        # With the rows and the start in the keys, other data never get the same batches. If they did, equal models
+        # would show that the patient who differs had not been drawn.
+        rows = self.inputs.digests
+        starts = _digests([start.weights, start.optimiser or {}, start.offset or {}, self.preprocessing], len(rows))
+        keys = [partial(self.site.noise_key, *settings, *own) for own in zip(self.trials, rows, starts, strict=True)]
         return PrivateTrainer(network.trainer(start), self.recipe.budgeted(start.training), dp, keys)
-
-    def _contents(self, start: Start, trial: int) -> str:
-        """Returns a digest of a trial's rows and of where its training starts.
-
-        With this in the keys, other data never get the same batches. If they did, equal models would show that the
-        patient who differs had not been drawn.
-        """
-        rows, hashed = self.inputs.sizes[trial], hashlib.sha256()
-        inputs: State = {"features": self.inputs.features[trial, :rows], "labels": self.inputs.labels[trial, :rows]}
-        inputs["records"] = records_by_patient(self.inputs, trial)
-        inputs |= {} if self.inputs.values is None else {"values": self.inputs.values[trial, :rows]}
-        inputs |= {"pixels": self.inputs.pixels[trial].contents()} if self.inputs.pixels else {}
-        inputs |= {"bags": self.inputs.bags[trial].contents()} if self.inputs.bags else {}
-        given = (start.weights, start.optimiser or {}, start.offset or {}, self.preprocessing)
-        for place, state in enumerate([inputs, *(pick(state, trial) for state in given)]):
-            for name, array in sorted(state.items()):
-                hashed.update(f"{place} {name} {array.dtype} {array.shape}".encode() + array.tobytes())
-        return hashed.hexdigest()
 
     def epoch(self, trainer: AnyTrainer, epoch: int, active: Mask) -> Floats:
         """Trains for one epoch, counted from 0 across rounds, and returns the loss [trial].
@@ -158,12 +141,14 @@ class SiteTraining:
 
     def _class_loss(self, logits: Floats, inputs: Inputs) -> Floats:
         """Returns each trial's mean of the loss that is trained on, or NaN where it has no rows."""
-        from fedstudy.models.neural.compiled import row_losses
+        from fedstudy.models.neural.kernels.row_losses import class_losses
 
         # Of two classes, the network's own output is the second logit.
         outputs = logits[..., 1:] - logits[..., :1] if logits.shape[-1] == 2 else logits
         flat, training = outputs.reshape(-1, outputs.shape[-1]).T.astype(np.float32, order="C"), self.recipe.training
-        losses = row_losses(flat, inputs.labels.flatten(), training.loss == "hinge", float(training.gamma))
+        labels, alike, losses = inputs.labels.flatten(), np.ones(max(len(flat), 2)), np.empty(inputs.labels.size)
+        hinge, gamma = training.loss == "hinge", float(training.gamma)
+        class_losses(flat, labels, alike, np.arange(len(labels)), hinge, gamma, 1.0, losses)
         weights = np.take_along_axis(self._class_weights * self._thinning, inputs.labels, axis=1) * inputs.present
         return ratio((losses.reshape(weights.shape) * weights).sum(axis=1), inputs.sizes)
 
@@ -179,13 +164,23 @@ class SiteTraining:
         return np.asarray(np.divide(trained, true, out=np.ones_like(true), where=true > 0))
 
 
+def _digests(states: list[State], trials: int) -> list[str]:
+    """Returns a digest of each trial's part of these states."""
+    arrays = {f"{place} {name}": array for place, state in enumerate(states) for name, array in sorted(state.items())}
+    layout = repr([(name, array.dtype.str, array.shape[1:]) for name, array in arrays.items()]).encode()
+    each = ([layout, *(array[trial : trial + 1].tobytes() for array in arrays.values())] for trial in range(trials))
+    return [hashlib.sha256(b"".join(parts)).hexdigest() for parts in each]
+
+
 def _target_loss(outputs: Floats, targets: Targets, sizes: Ints, weights: State) -> Floats:
     """Returns each trial's mean of the loss that is trained on, or NaN where it has no rows."""
-    from fedstudy.models.neural.compiled import target_losses
+    from fedstudy.models.neural.kernels.row_losses import target_losses
 
     totals = np.zeros(len(sizes))
     for at in np.flatnonzero(sizes).tolist():
         own = outputs[at, : sizes[at]].T.astype(np.float32, order="C")
         rises = weights[RISES][at].flatten() if targets.expected.shape[-1] > 1 else np.zeros(0, np.float32)
-        totals[at] = target_losses(own, targets.pick(at), np.arange(sizes[at]), rises, np.empty_like(rises))
+        of_rises, losses = np.empty((len(rises), sizes[at]), np.float32), np.empty(sizes[at])
+        target_losses(own, targets.pick(at), np.arange(sizes[at]), rises, of_rises, 1.0, losses)
+        totals[at] = losses.sum()
     return ratio(totals, sizes)

@@ -10,8 +10,10 @@ from fedstudy.cores import one_blas_thread, side_by_side
 from fedstudy.federation.cancel import stop_if_cancelled
 from fedstudy.models.attention.gated_pooling import STAGES, add_gradient, forward
 from fedstudy.models.losses.periods import RISES
-from fedstudy.models.neural.compiled import Singles, move, row_loss, shortening, target_losses
 from fedstudy.models.neural.flat_trainer import FlatTrainer
+from fedstudy.models.neural.kernels.arithmetic import Singles
+from fedstudy.models.neural.kernels.optimiser import move, shortening
+from fedstudy.models.neural.kernels.row_losses import class_losses, target_losses
 from fedstudy.models.neural.network import Start
 from fedstudy.models.neural.private_trainer import PrivateSteps
 from fedstudy.preprocess.inputs import Inputs
@@ -34,19 +36,19 @@ class AttentionTrainer(FlatTrainer):
         flat, training, total = np.zeros_like(self._state[trial, 0]), self._start.training, 0.0
         weights, gradient = self._views(self._state[trial, 0]), self._views(flat)
         rises = weights.get(RISES, np.zeros(0, np.float32)).ravel()
+        labels, by_class, loss = np.ascontiguousarray(inputs.labels[trial]), class_weights[trial].copy(), np.empty(1)
         for row in rows.tolist():
             stop_if_cancelled()
             made = forward(weights, inputs.bags[trial].of(row))
             # Each loss replaces the outputs by its slopes in them.
-            slopes = made.outputs[:, None].astype(np.float32)
+            slopes, own = made.outputs[:, None].astype(np.float32), np.array([row])
             if inputs.targets:
-                of_rises = np.empty_like(rises)
-                total += target_losses(slopes, inputs.targets.pick(trial), np.array([row]), rises, of_rises)
-                flat[len(flat) - len(rises) :] += of_rises
+                of_rises = np.empty((len(rises), 1), np.float32)
+                target_losses(slopes, inputs.targets.pick(trial), own, rises, of_rises, 1.0, loss)
+                flat[len(flat) - len(rises) :] += of_rises[:, 0]
             else:
-                label = inputs.labels[trial, row]
-                weight = float(class_weights[trial, label])
-                total += weight * row_loss(slopes, 0, label, training.loss == "hinge", float(training.gamma), weight)
+                class_losses(slopes, labels, by_class, own, training.loss == "hinge", float(training.gamma), 1.0, loss)
+            total += loss.item()
             add_gradient(weights, made, slopes[:, 0], gradient)
         return flat[self._frozen :] / np.float32(len(rows)), total / len(rows)
 

@@ -5,7 +5,7 @@ import numpy as np
 from fedstudy.arrays import Floats, State
 from fedstudy.models.losses.loss import STEEPEST
 from fedstudy.models.losses.periods import RISES
-from fedstudy.models.neural.compiled import Rule
+from fedstudy.models.neural.kernels.optimiser import Rule
 from fedstudy.models.neural.network import Start
 from fedstudy.preprocess.inputs import Inputs
 

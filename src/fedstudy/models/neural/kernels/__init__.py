@@ -1,0 +1,1 @@
+"""The arithmetic of networks for tables, which Numba compiles on first use."""
