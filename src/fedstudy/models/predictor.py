@@ -150,11 +150,12 @@ class Predictor(Message):
 
     def joined(self, scores: Sequence[Floats], place: int | None = None) -> Floats:
         """Returns the logits from each voter's scores [trial, row, output]."""
-        stretch, logits = stretch_of(self.preprocessing)[:, None], self.shift[:, None]
+        stretch, shift = stretch_of(self.preprocessing), self.shift
+        logits = np.repeat(shift[:, None].astype(np.float64), scores[0].shape[1], axis=1)
         for outputs, (_, vote) in zip(scores, self.voters(place), strict=True):
             # Two classes may share one output, which is the second's.
-            outputs = np.pad(outputs, [(0, 0), (0, 0), (stretch.shape[-1] - outputs.shape[-1], 0)])
-            logits = logits + outputs * vote[:, None, None] * stretch
+            for at in range(-outputs.shape[-1], 0):
+                logits[..., at] += outputs[..., at] * vote[:, None] * stretch[:, at, None]
         return logits
 
     @property

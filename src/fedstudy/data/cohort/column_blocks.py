@@ -7,7 +7,8 @@ import numpy as np
 
 from fedstudy.arrays import Floats, Ints, Mask, first_rows, ratio
 
-_BLOCK_CELLS = 2**16
+_BLOCK_CELLS, _TILE_CELLS = 2**16, 2**12
+_LONG = 2_000  # rows
 _LEAST_TURNED = 8  # columns, which share a line of the processor's cache
 
 
@@ -22,7 +23,7 @@ def column_blocks(
         some = wanted[start : start + at_once]
         # A slice is read several times quicker than a list of columns.
         columns = slice(some[0], some[-1] + 1) if (np.diff(some) == 1).all() else some
-        turned, tile = np.empty((len(some), count)), max(_BLOCK_CELLS // len(some), 1)
+        turned, tile = np.empty((len(some), count)), max(_TILE_CELLS // len(some), 128)
         for part in (slice(top, top + tile) for top in range(0, count, tile)):
             own = part if rows is None else rows[part] if isinstance(columns, slice) else rows[part, None]
             turned[:, part] = table[own, columns].T
@@ -75,6 +76,8 @@ def counted(marked: Mask, firsts: Ints | None = None) -> Ints:
     """Counts the marked rows of each column in [column, row] or, given where each patient's begin, the patients."""
     if firsts is not None and len(firsts) < marked.shape[1]:
         marked = np.logical_or.reduceat(marked, firsts, axis=1)
+    if marked.shape[1] < _LONG:
+        return np.asarray(marked.sum(axis=1, dtype=np.int16), np.int64)
     # Without an axis, counting is many times quicker.
     return np.fromiter(map(np.count_nonzero, marked), np.int64, len(marked))
 

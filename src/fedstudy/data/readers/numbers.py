@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from fedstudy.arrays import Floats, Mask
+from fedstudy.cores import side_by_side
 from fedstudy.data.cells import EITHER, Cells, Plain, Texts, fitting, floats_of
 from fedstudy.data.readers.files.layout import Table
 
@@ -14,6 +15,7 @@ _OTHER = {".": ",", ",": "."}
 _NAMES = {".": "point", ",": "comma"}
 _FIRST_GROUP = "[+-]?[1-9][0-9]{0,2}"
 _FEW_HUNDREDS = 3
+_MANY_ROWS = 5_000  # so many are worth a thread
 
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 
@@ -103,8 +105,10 @@ class _Marks:
 def decimal_mark(table: Table, columns: Iterable[Cells]) -> str | None:
     """Returns the decimal mark that a file's number columns agree on, for those that do not show their own."""
     shown: set[str] = set()
-    for cells in columns:
-        if (plain := cells.plain) is None:
+    columns = list(columns)
+    each = side_by_side(lambda cells: cells.plain, columns, worth_it=len(table.lines) > _MANY_ROWS)
+    for cells, plain in zip(columns, each, strict=True):
+        if plain is None:
             shown |= _Marks.of(cells, np.ones(len(cells.texts), bool)).shown()
         elif plain.mark and plain.sure:
             shown.add(plain.mark)

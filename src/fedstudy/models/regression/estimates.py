@@ -1,5 +1,6 @@
 """A finished regression in the study's own units. Coefficients, joint tests and pooled estimates all start here."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -53,9 +54,11 @@ def coefficient(estimand: Estimand, value: float, error: float, ratio: Ratio | N
     value = np.nan if estimand.obstacle else value
     error = np.nan if estimand.obstacle or estimand.doubt else error
     tested = np.nan if estimand.kind == "extra" else error
-    with np.errstate(divide="ignore", invalid="ignore"):
-        distance = -np.abs(np.divide(value, tested))
-    reach, tail = (ndtri(0.975), ndtr(distance)) if np.isinf(df) else (stdtrit(df, 0.975), stdtr(df, distance))
+    reach = tail = np.nan
+    if not math.isnan(tested):
+        with np.errstate(divide="ignore", invalid="ignore"):
+            distance = -np.abs(np.divide(value, tested))
+        reach, tail = (ndtri(0.975), ndtr(distance)) if np.isinf(df) else (stdtrit(df, 0.975), stdtr(df, distance))
     note = estimand.obstacle or "; ".join(filter(None, [estimand.doubt, estimand.note]))
     low, high, kind = float(value - reach * tested), float(value + reach * tested), estimand.kind
     ratio = None if kind in ("threshold", "extra") else ratio

@@ -19,13 +19,13 @@ from fedstudy.results.tables.result_table import ResultTable, Rows
 _SITE = Column("site", str, "The site whose own fit it is, or `all` for a shared one.")
 
 
-def saved_fits(analysis: Analysis) -> Iterator[tuple[Arm, str, Regression, State, Estimates]]:
-    """Yields each saved regression with its arm, site and fitted preprocessing."""
+def saved_fits(analysis: Analysis, splined: bool = False) -> Iterator[tuple[Arm, str, Regression, State, Estimates]]:
+    """Yields each saved regression with its arm, site and fitted preprocessing, or only those with splines."""
     sites = sorted(analysis.summary.training, key=code)
     for name, result in analysis.results.items():
         arm = analysis.variant.arms[name]
         for site, fit in result.regressions.items():
-            if isinstance(model := arm.model, Regression):
+            if isinstance(model := arm.model, Regression) and (model.splines or not splined):
                 pipeline, preprocessing = arm.pipeline(analysis.variant.schema), pick(fit.preprocessing, 0)
                 estimates = model.estimates(pipeline, preprocessing, pick(fit.weights, 0), sites)
                 yield arm, site, model, preprocessing, estimates
@@ -38,7 +38,7 @@ def _tests(analysis: Analysis) -> Rows:
 
 
 def _curves(analysis: Analysis) -> Rows:
-    for arm, site, model, preprocessing, estimates in saved_fits(analysis):
+    for arm, site, model, preprocessing, estimates in saved_fits(analysis, splined=True):
         for curve in spline_curves(model, arm.pipeline(analysis.variant.schema), preprocessing, estimates):
             shown = np.array([curve.estimates, curve.estimates - curve.reach, curve.estimates + curve.reach])
             with np.errstate(over="ignore"):

@@ -1,11 +1,13 @@
 """The tables about the models themselves: how their training went, and what they lean on."""
 
+import math
+import re
 from itertools import product
 from typing import get_args
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints, pick
+from fedstudy.arrays import Floats, Ints, pick, ratio
 from fedstudy.codes import code
 from fedstudy.explain.importance import MOST_VOID
 from fedstudy.models.model import Coefficient, Ratio
@@ -13,6 +15,8 @@ from fedstudy.problems import listing
 from fedstudy.results.analysis import Analysis
 from fedstudy.results.tables.columns import METHOD, NOTE, SITE, TRIAL, VALUE, Column
 from fedstudy.results.tables.result_table import OVERALL, ResultTable, Rows, Sharing
+
+_RATIOS = get_args(Ratio)
 
 
 def _history(analysis: Analysis) -> Rows:
@@ -33,34 +37,34 @@ def _ensemble(analysis: Analysis) -> Rows:
 def _coefficients(analysis: Analysis) -> Rows:
     variant, sites = analysis.variant, sorted(analysis.summary.training, key=code)
     for name, result in analysis.results.items():
-        arm = variant.arms[name]
+        arm, recoded = variant.arms[name], set(analysis.summary.recoded.get(name, []))
+        absent = analysis.summary.sitting_out.get(name, [])
         for site, fit in result.regressions.items():
             pipeline = arm.pipeline(variant.schema)
             terms = arm.model.coefficients(pipeline, pick(fit.preprocessing, 0), pick(fit.weights, 0), sites)
-            yield from ((name, site, *_cells(_noted(term, name, analysis))) for term in terms)
+            yield from ((name, site, *_cells(_noted(term, recoded, absent))) for term in terms)
 
 
-def _noted(row: Coefficient, arm: str, analysis: Analysis) -> Coefficient:
+def _noted(row: Coefficient, recoded: set[str], sitting_out: list[str]) -> Coefficient:
     """Says of a slope where the rules on small numbers have changed the rows that it rests on."""
-    summary, notes = analysis.summary, [row.note]
-    if row.kind == "slope" and not np.isnan(row.estimate):
-        parts = row.term.split(" * ")
-        if any(
-            part.rstrip("'") == name or part.startswith(f"{name}=")
-            for name in summary.recoded.get(arm, [])
-            for part in parts
-        ):
-            notes.append("sites with few patients of a value counted them with a common one")
-        if sites := summary.sitting_out.get(arm):
-            notes.append(f"{listing(sites)} may be left out, for too few patients")
+    if row.kind != "slope" or math.isnan(row.estimate) or not (recoded or sitting_out):
+        return row
+    notes, parts = [row.note], row.term.split(" * ")
+    columns = {part[: sign.start()] for part in parts for sign in re.finditer("=", part)}
+    if recoded & {*columns, *(part.rstrip("'") for part in parts)}:
+        notes.append("sites with few patients of a value counted them with a common one")
+    if sitting_out:
+        notes.append(f"{listing(sitting_out)} may be left out, for too few patients")
     return row._replace(note="; ".join(filter(None, notes)))
 
 
 def _cells(row: Coefficient) -> tuple[object, ...]:
     """Puts the ratio in the column of its own name. The interval is the ratio's, if there is one."""
-    with np.errstate(over="ignore"):
-        value, low, high = np.exp([row.estimate, row.low, row.high]) if row.ratio else (np.nan, row.low, row.high)
-    ratios = (value if row.ratio == name else np.nan for name in get_args(Ratio))
+    value, low, high = np.nan, row.low, row.high
+    if row.ratio:
+        with np.errstate(over="ignore"):
+            value, low, high = np.exp([row.estimate, low, high]).tolist()
+    ratios = (value if row.ratio == name else np.nan for name in _RATIOS)
     return (
         row.term,
         row.estimate,
@@ -91,12 +95,12 @@ def _ranked(features: list[str], values: Floats) -> Rows:
     known = np.flatnonzero(np.isnan(values).mean(axis=0) <= MOST_VOID)
     values = values[:, known]
     means, ranks = np.nanmean(values, axis=0), np.array([_ranks(trial) for trial in values])
-    overall = _ranks(means)
-    for at in np.argsort(-means, kind="stable"):
-        own, places = (part[~np.isnan(values[:, at]), at] for part in (values, ranks))
-        sd = own.std(ddof=1) if len(own) > 1 else np.nan
-        best, worst = int(places.min()), int(places.max())
-        yield features[known[at]], means[at], sd, overall[at], best, worst, (places <= 5).mean()
+    has = ~np.isnan(values)
+    sds = np.sqrt(ratio(np.nansum((values - means) ** 2, axis=0), has.sum(axis=0) - 1))
+    best, worst = ranks.min(axis=0, where=has, initial=len(known)), ranks.max(axis=0, where=has, initial=0)
+    figures = means, sds, _ranks(means), best, worst, np.mean(ranks <= 5, axis=0, where=has)
+    order = np.argsort(-means, kind="stable")
+    yield from zip((features[at] for at in known[order]), *(one[order].tolist() for one in figures), strict=True)
 
 
 def _ranks(values: Floats) -> Ints:

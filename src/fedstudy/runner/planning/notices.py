@@ -1,13 +1,13 @@
 """What a reader must be told about the data, though it stops nothing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from fedstudy.data.cohort.simulate import label_skew
 from fedstudy.data.imaging.copies import AT_OTHER_SITES, IN_TRAINING, IN_TWO_CLASSES
 from fedstudy.data.records import Part
-from fedstudy.evaluation.cohort.census import ColumnSummary, column_topic
+from fedstudy.evaluation.cohort.census import ColumnSummary, column_topic, topic_of
 from fedstudy.evaluation.cohort.describe import Description
 from fedstudy.evaluation.comparison.compare import LEAST_FOR_VERDICT
 from fedstudy.methods.method import ALL, Arm
@@ -25,6 +25,8 @@ from fedstudy.runner.planning.withheld_notices import hidden_in_tables, withheld
 from fedstudy.study.study import Variant
 
 _SKEW_TOLERANCE = 0.02
+
+_MOST_FAULTY = 50  # columns of one site that get a notice of their own
 
 
 def notices(summary: SiteSummary) -> list[Notice]:
@@ -231,32 +233,37 @@ def _size(name: str, site: Description, summary: SiteSummary) -> Iterator[str]:
         yield f"{name} has no validation rows, so a model trained there alone is kept from its last epoch."
 
 
-def _faults(where: str, column: str, values: ColumnSummary) -> Iterator[str]:
-    for count, outside, remedy in (
-        (values.out_of_range, "range", ""),
-        (values.undeclared, "levels", " If the file spells a level another way, add a `map`."),
-    ):
-        if count != 0:
-            some = "some values" if count is None else counted(count, "value")
-            yield f"{where}: {some} of {column} outside the {outside} became missing.{remedy}"
+def _faults(where: str, columns: Mapping[str, ColumnSummary]) -> Iterator[str]:
+    faulty = [name for name, values in columns.items() if values.out_of_range != 0 or values.undeclared != 0]
+    for column in faulty[:_MOST_FAULTY]:
+        for count, outside, remedy in (
+            (columns[column].out_of_range, "range", ""),
+            (columns[column].undeclared, "levels", " If the file spells a level another way, add a `map`."),
+        ):
+            if count != 0:
+                some = "some values" if count is None else counted(count, "value")
+                yield f"{where}: {some} of {column} outside the {outside} became missing.{remedy}"
+    if more := len(faulty[_MOST_FAULTY:]):
+        yield f"{where}: {counted(more, 'more column')} had values outside the range or levels. See cohort.csv."
 
 
-def _speaks_of(site: Description, column: str) -> bool:
-    """Whether the site can be named for a column's faults, which needs a hidden count of them to be above zero."""
-    topic = column_topic(column)
-    return not (site.too_small or topic in site.hiding.covered or f"{topic}/gaps" in site.hiding.rare)
+def _spoken_of(site: Description) -> dict[str, ColumnSummary]:
+    """Returns the columns for whose faults the site can be named, which needs a hidden count to be above zero."""
+    silent = {*site.hiding.covered, *(topic_of(name) for name in site.hiding.rare if name.endswith("/gaps"))}
+    return (
+        {} if site.too_small else {name: one for name, one in site.columns.items() if column_topic(name) not in silent}
+    )
 
 
 def _hidden_values(summary: SiteSummary) -> Iterator[str]:
     """Yields the faults over all sites together, for the columns in which some site cannot be named."""
-    for column, values in summary.overall.columns.items() if summary.overall else ():
-        if not all(_speaks_of(site, column) for site in summary.sites.values()):
-            yield from _faults("All sites together", column, values)
+    if summary.overall:
+        named = set(summary.overall.columns).intersection(*map(_spoken_of, summary.sites.values()))
+        others = {name: values for name, values in summary.overall.columns.items() if name not in named}
+        yield from _faults("All sites together", others)
 
 
 def _values(name: str, site: Description) -> Iterator[str]:
-    for column, values in site.columns.items():
-        if _speaks_of(site, column):
-            yield from _faults(name, column, values)
+    yield from _faults(name, _spoken_of(site))
     if empty := [column for column, values in site.columns.items() if values.missing == site.size]:
         yield f"{name} has no value at all for {listing(empty)}. A column that is wholly missing becomes constant."
