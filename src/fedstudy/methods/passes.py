@@ -30,6 +30,11 @@ def _model_of(recipe: Recipe) -> SummedModel:
     return recipe.model
 
 
+def _is_one_site(site: Site) -> bool:
+    """Whether it is not the pool. A model that it fits alone then needs no intercept or key for any other site."""
+    return site.place is not None
+
+
 class SumRows(Task[Sums]):
     """Makes one pass over the training rows, for the trials that are not done."""
 
@@ -55,7 +60,8 @@ class SumRows(Task[Sums]):
                 raise RefusedError("outside-study", "The hub asked for sums of products of too few patients.")
             secrets = Secrets(site, arm, trial, rows, fitted, leaving)
             features = inputs.of(trial, fitted, rows)
-            shown = TrainingRows(features, rows.labels, rows.patients, rows.sites, secrets.weights)
+            places = rows.sites * (leaving or not _is_one_site(site))
+            shown = TrainingRows(features, rows.labels, rows.patients, places, secrets.weights)
             shown = shown._replace(values=rows.values, shows_products=secrets.shows_products)
             sums.append(_model_of(arm).summarise(pick(self.predictor.weights, at), shown))
         zeros = {name: np.zeros_like(array) for trial in sums for name, array in trial.items()}
@@ -128,7 +134,7 @@ def fit_across(run: Run, preprocessing: State) -> Predictor:
 def fit_at(site: Site, arm: Arm, trials: list[Trial], preprocessing: State, sites: int) -> Predictor:
     if gradient_fits.is_needed_at(site, arm, trials, preprocessing):
         return gradient_fits.fit_at(site, arm, trials, preprocessing)
-    start = unfitted(arm, arm.pipeline(site.schema), preprocessing, sites)
+    start = unfitted(arm, arm.pipeline(site.schema), preprocessing, 1 if _is_one_site(site) else sites)
     return continued(site, arm, trials, start, 1, ~start.weights["done"], cross_fit=True)
 
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import logsumexp
 
-from fedstudy.arrays import Floats, State, distinct_numbers
+from fedstudy.arrays import Floats, State, rows_of_each
 from fedstudy.models.mixed.quadrature import Shifted, VarianceSums, integrated, placed, taken
 from fedstudy.models.mixed.random_intercepts import RandomIntercepts
 from fedstudy.models.regression.derivatives import Derivatives, Likelihood, Point
@@ -68,8 +68,7 @@ class Frailty(RandomIntercepts):
     def log_frailties(self, state: State, columns: Floats, rows: TrainingRows) -> Floats:
         """Returns for each row the log of its site's expected frailty, given the site's rows."""
         found = np.zeros(len(columns))
-        for place in distinct_numbers(rows.sites) if state["site_variance"] else ():
-            own = rows.sites == place
+        for _, own in rows_of_each(rows.sites) if state["site_variance"] else ():
             found[own] = self._log_frailty(state, columns[own], taken(rows, own))
         return found
 

@@ -135,7 +135,8 @@ class Design(TypedState):
         constant, *contrasts = self.in_own_units(pipeline, scaling, np.eye(len(self.sources) + len(self.products)))
         terms = [Term("intercept", "", np.concatenate([shares, constant]))] if self.intercepts else []
         for place, site in sites.items():
-            terms.append(Term(f"site={site}", "", np.concatenate([np.eye(len(shares))[place] - shares, 0 * constant])))
+            own = (np.arange(len(shares)) == place) - shares
+            terms.append(Term(f"site={site}", "", np.concatenate([own, 0 * constant])))
         each = zip(self.named_slopes(pipeline, scaling), contrasts, strict=True)
         slopes = [term._replace(contrast=np.concatenate([0 * shares, contrast])) for term, contrast in each]
         return [*terms, *(slopes[at] for at in self.reported(pipeline))]

@@ -25,7 +25,7 @@ from fedstudy.models.regression.coefficients import (
 from fedstudy.models.regression.derivatives import Derivatives, Point
 from fedstudy.models.regression.design_matrix import Design
 from fedstudy.models.regression.estimates import Estimates
-from fedstudy.models.regression.fixed_intercepts import OffsetSums, SiteIntercepts, site_shares
+from fedstudy.models.regression.fixed_intercepts import Arrow, OffsetSums, SiteIntercepts, site_shares
 from fedstudy.models.regression.newton import Newton
 from fedstudy.models.regression.penalties.firth import Firth, FirthFit
 from fedstudy.models.regression.pooling.pooled_fit import pooling_of
@@ -275,18 +275,21 @@ class Regression(Designed):
         }
 
     def summarise(self, state: State, rows: TrainingRows) -> State:
-        design = Design.of(state)
-        columns = design.matrix(rows.features, rows.sites)
+        columns = Design.of(state).matrix(rows.features, rows.sites)
         sums = self.derivatives(state, columns, rows)
         if state["firth_asks"]:
             sums |= {"firth_gradient": self.firth_gradient(state, columns, rows)}
-        if self.site_intercepts is True:
-            own = columns[:, : design.intercepts].T
-            marks = {"site_trains": own.any(axis=1), "site_finite": (own @ self.needs(state, rows)).all(axis=1)}
-            sums |= {name: np.asarray(marked, dtype=np.int64) for name, marked in marks.items()}
-        return sums
+        return sums | (self.site_marks(state, rows) if self.site_intercepts is True else {})
+
+    def site_marks(self, state: State, rows: TrainingRows) -> State:
+        """Marks the sites that have some of these rows, and those whose own intercept they make finite."""
+        sites = len(state["site_shares"])
+        met = [np.bincount(rows.sites, need, sites) for need in self.needs(state, rows).T]
+        marks = {"site_trains": np.bincount(rows.sites, minlength=sites) > 0, "site_finite": np.all(met, axis=0)}
+        return {name: np.asarray(marked, dtype=np.int64) for name, marked in marks.items()}
 
     def update(self, state: State, sums: State) -> State:
+        sums = Arrow(state).unpacked(sums) if self.site_intercepts is True else sums
         fit, totals, offsets = Newton.of(state), self.totals(state, sums), OffsetSums.find(sums)
         if self.firth:
             firth = FirthFit.of(state)
@@ -318,8 +321,9 @@ class Regression(Designed):
         if self.site_intercepts is not True:
             return states
         new, own = SiteIntercepts.of(states).in_use()
-        # A saved model has only a new site's intercept.
-        intercept = new[..., None] if place is None or "offsets" not in states else own[..., [place]]
+        # A saved model has only a new site's intercept, and a site's own model only one.
+        is_new = place is None or "offsets" not in states
+        intercept = new[..., None] if is_new else own[..., [place if own.shape[-1] > 1 else 0]]
         parameters = np.concatenate([intercept, states["parameters"][..., own.shape[-1] :]], axis=-1)
         rest = {name: array for name, array in states.items() if name != "offsets"}
         return rest | {"parameters": parameters, "site_shares": np.ones((len(parameters), 1))}

@@ -4,11 +4,12 @@ from abc import abstractmethod
 
 import numpy as np
 
-from fedstudy.arrays import Floats, State
-from fedstudy.models.mixed.quadrature import Shifted, tiled
+from fedstudy.arrays import Floats, State, rows_of_each
+from fedstudy.models.mixed.quadrature import Shifted, taken, tiled
 from fedstudy.models.mixed.random_intercepts import RandomIntercepts
 from fedstudy.models.regression.derivatives import Likelihood, Point
-from fedstudy.models.regression.fixed_intercepts import SiteIntercepts
+from fedstudy.models.regression.design_matrix import Design
+from fedstudy.models.regression.fixed_intercepts import Arrow, SiteIntercepts
 from fedstudy.models.regression.penalties.firth import Firth
 from fedstudy.models.regression.wide.losses import Losses, LossesAt
 from fedstudy.models.summed import TrainingRows
@@ -62,7 +63,7 @@ class RowRegression(RandomIntercepts):
     def derivatives(self, state: State, columns: Floats, rows: TrainingRows) -> State:
         point = Point.of(state)
         own = self.scoring(state, rows, columns @ point.parameters.T, point.extras)
-        return point.derivatives(columns, rows, own).arrays() | self.offset_sums(state, columns, rows)
+        return point.derivatives(columns, rows, own).arrays()
 
     def firth_gradient(self, state: State, columns: Floats, rows: TrainingRows) -> Floats:
         def curvatures(linear: Floats, extras: Floats) -> Floats:
@@ -70,12 +71,25 @@ class RowRegression(RandomIntercepts):
 
         return Firth.of(state).by_rows(Point.of(state), columns, curvatures)
 
-    def offset_sums(self, state: State, columns: Floats, rows: TrainingRows) -> State:
-        """Returns the sums from which a new site's intercept is found, if each site has its own."""
+    def summarise(self, state: State, rows: TrainingRows) -> State:
         if self.site_intercepts is not True:
-            return {}
+            return super().summarise(state, rows)
 
         def likelihood(linear: Floats) -> Likelihood:
             return self.likelihood(state, rows, linear, state["extras"]).weighted(rows.weights)
 
-        return SiteIntercepts.of(state).sums(columns, rows.sites, likelihood).arrays()
+        # A new site's intercept is found from these.
+        offsets = SiteIntercepts.of(state).sums(Design.of(state).slope_columns(rows.features), rows.sites, likelihood)
+        # Firth's correction ties every parameter to every other.
+        sums = super().summarise(state, rows) if self.firth else self._site_by_site(state, rows)
+        return sums | offsets.arrays()
+
+    def _site_by_site(self, state: State, rows: TrainingRows) -> State:
+        arrow, each = Arrow(state), rows_of_each(rows.sites) or [(0, rows.sites)]
+
+        def part(site: int, own: TrainingRows) -> tuple[int, State]:
+            seen = arrow.state_at(site)
+            return site, self.derivatives(seen, Design.of(seen).matrix(own.features, own.sites), own)
+
+        parts = (part(site, taken(rows, own) if len(each) > 1 else rows) for site, own in each)
+        return arrow.packed(parts) | self.site_marks(state, rows)

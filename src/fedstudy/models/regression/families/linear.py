@@ -65,7 +65,7 @@ class Linear(LinearMixed, RowRegression):
         if point.blurred and point.passes:
             linear += ((blur(rows, int(point.passes)) - 1) * (columns @ state["step"]))[:, None]
         sums = point.derivatives(columns, rows, self.likelihood(state, rows, linear, point.extras)).arrays()
-        return sums | self.offset_sums(state, columns, rows) | {"hides": np.array(int(hides))}
+        return sums | {"hides": np.array(int(hides))}
 
     def totals(self, state: State, sums: State) -> Derivatives:
         return replace(Derivatives.of(sums), pearson=2 * sums["loss"])
