@@ -13,12 +13,9 @@ import numpy as np
 from pydantic import BaseModel
 
 from fedstudy.arrays import Array, pick
-from fedstudy.codes import code
-from fedstudy.data.cells import is_number
 from fedstudy.data.cohort.splits import FINAL_FIT, Trial
 from fedstudy.data.imaging.cache import usual_folder
-from fedstudy.data.schema import Column, Schema
-from fedstudy.data.source import Source, SourceColumn
+from fedstudy.data.schema import Schema
 from fedstudy.federation.wire import Message, WireError, decode, encode
 from fedstudy.files import write_whole
 from fedstudy.methods.method import Arm
@@ -94,9 +91,8 @@ def save_model(
     cache: Path | None = None,
 ) -> None:
     """Writes the folder. Any frozen network is taken from this `cache`, or else from the usual one."""
-    sources = list(variant.origin.sites.values()) or [variant.origin.source]
     schema = arm.own_schema(variant.schema)
-    bars, outcome, columns = predictor.bars(arm.threshold), schema.outcome, schema.columns.items()
+    bars, outcome = predictor.bars(arm.threshold), schema.outcome
     risk = None
     if isinstance(outcome, ClassOutcome) and outcome.has_threshold:
         risk = round(float(outcome.threshold(bars)[0]), 12)
@@ -114,7 +110,7 @@ def save_model(
         spans=spans_of(arm.pipeline(variant.schema), pick(predictor.preprocessing, 0)),
         threshold=arm.threshold,
         threshold_risk=risk,
-        converted=[name for name, column in columns if any(_converts(source, name, column) for source in sources)],
+        converted=[name for name in schema.columns if name in variant.converted],
     )
     write_whole(folder / WEIGHTS, encode(predictor.for_saving(arm, variant.schema)))
     if pin := arm.preprocess.network:
@@ -137,18 +133,6 @@ def _seal(fields: dict[str, Any]) -> str:
 def model_files(folder: Path) -> list[Path]:
     """Returns the files of every model under this folder."""
     return [path for name in (CARD, WEIGHTS, BASE) for path in folder.rglob(name) if path.is_file()]
-
-
-def _converts(source: Source, name: str, column: Column) -> bool:
-    """Whether the site's file, read without its source, would give other values and no sign of it."""
-    rule = source.columns.get(name, SourceColumn())
-    gaps = set(map(code, [*source.missing, *rule.missing]))
-    if rule.blank:
-        return True
-    if column.type == "number":
-        return bool(rule.multiply or rule.map) or any(map(is_number, gaps))
-    changed = {code(key) for key, level in rule.map.items() if code(key) != code(level)}
-    return bool(rule.cuts or (changed | gaps) & set(map(code, column.levels)))
 
 
 def read_files(folder: Path) -> tuple[Card, Model, Predictor]:

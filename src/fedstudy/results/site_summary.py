@@ -129,6 +129,11 @@ class SiteSummary:
         counted = set(self.counted)
         return [name for name in self.tested if name not in counted]
 
+    @cached_property
+    def has_masks(self) -> bool:
+        """Whether some site's scans are cut to their masks."""
+        return any(site.masks for site in self.sites.values())
+
     @property
     def approximate(self) -> bool:
         """Whether the figures over all records rest on histograms with merged bins."""

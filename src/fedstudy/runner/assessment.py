@@ -11,6 +11,7 @@ from fedstudy.arrays import State
 from fedstudy.data.records import Part
 from fedstudy.evaluation.cohort.filtered_rows import DescribeFiltering
 from fedstudy.evaluation.cohort.withholding import Withheld
+from fedstudy.evaluation.scoring.borrowed_models import Lending
 from fedstudy.evaluation.scoring.score_histograms import CountScores, counts_for_choice
 from fedstudy.evaluation.scoring.scores import Held, Scores
 from fedstudy.evaluation.scoring.small_sites import GroupScores
@@ -128,7 +129,9 @@ class Assessment:
         """Returns the sites that may add to importance. Those that withhold results get one weight, and others None."""
         summary = self.summary
         small = [site for site in sites if summary.sites[site].withheld == Withheld.RESULTS]
-        weights: dict[str, float | None] = {site: None for site in sites if site not in small}
+        weights: dict[str, float | None] = {
+            site: None for site in sites if summary.sites[site].withheld != Withheld.RESULTS
+        }
         if part == Part.TEST:
             small = [site for site in small if site in summary.grouped]
         people = sum(summary.sites[site].patients_in[:, part].min() for site in small)
@@ -188,17 +191,31 @@ class Assessment:
         """Returns the predictors that a site is scored with. If it has no model of its own, those are the others'."""
         if site in fitted.own:
             return [fitted.own[site]]
-        if not fitted.shared and self.summary.lacks(self.run.arm, site):
+        if fitted.shared:
+            return self._shared if fitted is self.fitted else [fitted.shared.for_scoring(run.arm, run.schema)]
+        if self.summary.lacks(self.run.arm, site):
             return []
-        return self._sent_to_all if fitted is self.fitted else self._sent(run, fitted)
+        lenders = self._lending.lenders(site, fitted.own)
+        # The sites' own models are the whole study's, unless they were trained again for this run.
+        if fitted is self.fitted or (run.arm is self.run.arm and run.arm.method.is_solitary):
+            return [self._own[lender] for lender in lenders]
+        return list(_fetched(run, Fitted(own={lender: fitted.own[lender] for lender in lenders})).values())
 
     @cached_property
-    def _sent_to_all(self) -> list[Held]:
-        """The arm's own predictors, which are fetched and reduced once, however many sites get them."""
-        return self._sent(self.run, self.fitted)
+    def _lending(self) -> Lending:
+        borrowers = (site for site in self.summary.tested if site in self.without or site not in self.fitted.own)
+        return Lending(self.summary.training, borrowers, self.run.seed)
 
-    def _sent(self, run: Run, fitted: Fitted) -> list[Held]:
-        # The sites' own models are the whole study's, unless this run has another arm.
-        owner = self.run if run.arm is self.run.arm and run.arm.method.is_solitary else run
-        predictors = [fitted.shared] if fitted.shared else release(owner, fitted).values()
-        return [predictor.for_scoring(run.arm, run.schema) for predictor in predictors]
+    @cached_property
+    def _shared(self) -> list[Held]:
+        """The arm's predictor, which is reduced once, however many sites get it."""
+        assert self.fitted.shared
+        return [self.fitted.shared.for_scoring(self.run.arm, self.run.schema)]
+
+    @cached_property
+    def _own(self) -> dict[str, Held]:
+        return _fetched(self.run, self.fitted)
+
+
+def _fetched(run: Run, fitted: Fitted) -> dict[str, Held]:
+    return {site: own.for_scoring(run.arm, run.schema) for site, own in release(run, fitted).items()}

@@ -250,11 +250,10 @@ class Fitting:
 
     def _write(self, folder: Path, run: Run, predictor: Predictor, sites: list[str]) -> None:
         """Saves a predictor. An ensemble that has votes for each site also gets a folder for each."""
-        masks = any(site.masks for site in self.summary.sites.values())
         anywhere = {key: votes for key, votes in predictor.votes.items() if key == ANYWHERE}
         general = predictor.model_copy(update={"votes": anywhere})
-        save_model(folder, self.summary.variant, run.arm, general, run.trials[0], masks, sites)
-        for place, site in enumerate(sorted(run.strata, key=code)):
+        save_model(folder, self.summary.variant, run.arm, general, run.trials[0], self.summary.has_masks, sites)
+        for place, site in enumerate(sorted(run.strata, key=code) if len(predictor.votes) > 1 else ()):
             if str(place) in predictor.votes:
                 own = predictor.model_copy(update={"votes": {ANYWHERE: predictor.votes[str(place)]}})
                 self._write(folder / folder_name(site), run, own, sites)

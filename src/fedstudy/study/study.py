@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from fedstudy.codes import code
 from fedstudy.data.cohort.simulate import HOLDOUT, Simulate
+from fedstudy.data.conversion import converts
 from fedstudy.data.imaging.originals import Rendering
 from fedstudy.data.modalities import TABLES, Explanation
 from fedstudy.data.schema import Schema
@@ -187,6 +188,12 @@ class Variant:
         plain = arm.threshold is None and not (weighted or self.privacy.dp or arm.method.fixed_model)
         # No threshold gives a better accuracy than 0.5.
         return plain and outcome.kind == "class" and outcome.has_threshold and self.evaluation.metric != "accuracy"
+
+    @cached_property
+    def converted(self) -> set[str]:
+        """The columns that some site has to recode."""
+        sources, columns = list(self.origin.sites.values()) or [self.origin.source], self.schema.columns.items()
+        return {name for name, column in columns if any(converts(source, name, column) for source in sources)}
 
     def is_test_site(self, site: str) -> bool:
         return is_test_site(site, self.origin, self.evaluation)

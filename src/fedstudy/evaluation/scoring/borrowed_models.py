@@ -12,7 +12,7 @@ LEAST_MODELS, VISITS = 100, 10
 
 
 def models_a_site(models: int, borrowers: int) -> int:
-    return min(max(LEAST_MODELS, math.ceil(VISITS * models / borrowers)), models)
+    return min(max(LEAST_MODELS, math.ceil(VISITS * models / max(borrowers, 1))), models)
 
 
 class Lending:
@@ -25,7 +25,9 @@ class Lending:
 
     def lenders(self, borrower: str, able: Collection[str]) -> list[str]:
         """Returns those of the `able` sites whose models the borrower gets, in their order."""
+        if len(able) <= LEAST_MODELS:
+            return list(able)
         ring, count = [site for site in self._ring if site in able], models_a_site(len(able), len(self._turns))
-        first = self._turns[borrower] * count
+        first = self._turns.get(borrower, 0) * count
         chosen = {ring[at % len(ring)] for at in range(first, first + count)}
         return [site for site in able if site in chosen]
