@@ -67,3 +67,9 @@ def test_each_patient_but_those_kept_in_training_is_scored_once_by_a_model_that_
     printed = output("unseen_groups.py", study, tmp_path / "manifest.csv", "patient", "--folds", 1, *kept)
     assert dict(re.findall(r"(?m)^(P\d+) +(\d+)", printed)) == {f"P{patient:03}": "3" for patient in range(40, 44)}
     assert "of 12 pictures" in printed and numbers(printed, "Accuracy")[0] > 0.9
+
+
+@pytest.mark.slow
+def test_input_past_a_limit_is_refused():
+    printed = output("limits.py", "columns", "columns_for_init", "sites_in_a_column")
+    assert all(cause in printed for cause in ("100,001 columns", "30,001 columns", "2,000 sites"))

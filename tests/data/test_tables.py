@@ -17,7 +17,7 @@ import xlwt
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedstudy.data.readers.files import layout
+from fedstudy.data.readers.files import delimited, layout
 from fedstudy.data.readers.files.table_file import read_table
 from fedstudy.data.readers.parse import Parser
 from fedstudy.data.readers.reader import read_source
@@ -404,6 +404,17 @@ def test_limits(written):
     assert "limit of 2 GB" in refusal(path)
     spare = "," * layout.MAX_FILE_COLUMNS
     assert "the limit is 100,000" in refusal(written(CLEAN.replace("\n", f"{spare}\n")))
+
+
+@pytest.mark.parametrize(("rows", "columns", "cause"), [(400, 3, "It has at least"), (60, 30, "30 columns")])
+def test_a_file_past_a_limit_is_not_read_to_its_end(tmp_path, monkeypatch, rows, columns, cause):
+    for module, limits in ((layout, {"MAX_ROWS": 100, "MAX_FILE_COLUMNS": 20}), (delimited, {"_PIECE": 500})):
+        for name, limit in limits.items():
+            monkeypatch.setattr(module, name, limit)
+    monkeypatch.setattr(delimited, "_MAX_LINE", 1_000)
+    path = tmp_path / "rows.csv"
+    path.write_bytes((b",".join([b"1"] * columns) + b"\n") * rows * 20 + b"\xff is no text")
+    assert cause in refusal(path)
 
 
 def test_an_error_cell_in_xls(tmp_path):

@@ -233,12 +233,16 @@ class Cells:
         if len(self.texts) <= _FEW_SPELLINGS:
             return dict(enumerate(self.texts.to_pylist()))
         numbers = [float(key.replace(",", ".")) for key in codes if is_number(key)]
-        likely = np.isin(self.values, numbers)
-        words = self.texts.filter(~self.numeric)
-        squeezed = pc.replace_substring(pc.ascii_lower(words), " ", "")
-        known = pc.is_in(squeezed, texts_of(list(codes))).to_numpy(zero_copy_only=False)
-        likely[~self.numeric] = known | ~fitting(squeezed, r"[!-~]*[!-*,/:-~][!-~]*")
-        return self.spellings(likely)
+        likely, (squeezed, odd) = np.isin(self.values, numbers), self._words
+        if len(squeezed):
+            likely[~self.numeric] = odd | pc.is_in(squeezed, texts_of(list(codes))).to_numpy(zero_copy_only=False)
+        return self.spellings(likely) if likely.any() else {}
+
+    @cached_property
+    def _words(self) -> tuple[Texts, Mask]:
+        """The spellings that are no number, as their codes, and a mark for those whose code may be another."""
+        squeezed = pc.replace_substring(pc.ascii_lower(self.texts.filter(~self.numeric)), " ", "")
+        return squeezed, ~fitting(squeezed, r"[!-~]*[!-*,/:-~][!-~]*")
 
     def among(self, codes: Collection[str], comma: bool = False) -> Mask:
         """Marks the spellings that `find` finds."""

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
@@ -126,7 +127,8 @@ def guess_column(name: str, files: Sequence[Seen]) -> Guess:
         return Guess(name, left_out="its name suggests that it identifies a person")
     if names.is_id(name) and (distinct > FEW or 3 * distinct > filled or (names.patient_rank(name) and distinct > 2)):
         return Guess(name, left_out=IDENTIFIER)
-    if _share(files, DATE) > 0.5 or (distinct > FEW and names.is_date(name)):
+    has_words = any((seen.filled & ~seen.cells.numeric).any() for seen in files)
+    if (has_words and _share(files, DATE) > 0.5) or (distinct > FEW and names.is_date(name)):
         return Guess(name, left_out=DATES)
     if any(seen.twins for seen in files) and _share(files, _CODED if distinct <= MOST_LEVELS else _PADDED) > 0.01:
         return _guess_codes(name, files, filled)
@@ -272,7 +274,7 @@ def sentinels(values: Floats) -> list[str]:
         alone_negative = value < 0 <= rest[0] and (value != -1 or len(rest) > 1)
         return bool(value > max(1.5 * rest[-1], 0) or value < 2 * rest[0] < 0 or alone_negative)
 
-    return [f"{value:g}" for value in _SENTINELS if value in values and is_far(value)]
+    return [f"{value:g}" for value in compress(_SENTINELS, np.isin(_SENTINELS, values)) if is_far(value)]
 
 
 def has_stray_zero(values: Floats) -> bool:

@@ -4,7 +4,8 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,7 @@ class File:
     spellings: dict[str, str]  # each name as it is written, by its code
     doubled: set[str]  # the codes of names that several columns have
     sites: Ints | None = None  # each row's site, if the file has several
+    guesses: dict[str, Guess] = field(default_factory=dict, init=False)  # of the files that this is the first of
 
     @classmethod
     def of(cls, table: Table) -> "File":
@@ -85,6 +87,13 @@ def seen_in(files: Sequence[File], name: str) -> list[Seen]:
     return [file.columns[code(name)] for file in files if code(name) in file.columns]
 
 
+def guessed(files: Sequence[File], name: str) -> Guess:
+    """Returns what a column's values show it to be. Both the outcome and the features ask."""
+    if name not in files[0].guesses:
+        files[0].guesses[name] = guess_column(name, seen_in(files, name))
+    return deepcopy(files[0].guesses[name])
+
+
 def typed_by_hand(files: Sequence[File], name: str) -> list[Seen]:
     """Returns a column from the files in which a blank could be an answer. In a REDCap export it never is."""
     return seen_in([file for file in files if not file.table.from_redcap], name)
@@ -107,7 +116,7 @@ def guess_features(files: Sequence[File], taken: set[str], fields: Mapping[str, 
         elif any(key in file.table.later for file in files):
             guess = Guess(name, left_out="it is from a later visit, so it may not be known beforehand")
         else:
-            guess = as_described(guess_column(name, seen), field_of(name, fields), seen)
+            guess = as_described(guessed(files, name), field_of(name, fields), seen)
             typed = typed_by_hand(files, key)
             guess = with_blank_as_level(with_blank_as_no(guess, typed), typed)
         if not guess.left_out and len(files) > 1 and len(seen) <= len(files) / 2:
@@ -130,12 +139,16 @@ def reading_keys(encoding: str | None, sheet: str | None, faults: Iterable[Probl
 
 
 def read_files(
-    data: Sequence[Path], reading: dict[str, Any], likely: Iterable[str], needed: Mapping[str, str]
+    data: Sequence[Path],
+    reading: dict[str, Any],
+    likely: Iterable[str],
+    needed: Mapping[str, str],
+    most_others: int | None = None,
 ) -> list[File]:
     """Reads the files, finding each header by the `likely` names. `needed` maps options to the columns they name."""
     files: list[File] = []
     problems: list[Problem] = []
-    wanted = Wanted(set(map(code, likely)), everything=True)
+    wanted = Wanted(set(map(code, likely)), everything=True, most_others=most_others)
     for path in data:
         try:
             files.append(File.of(read_table(_place(path, reading), wanted)))

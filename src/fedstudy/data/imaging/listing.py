@@ -90,19 +90,27 @@ def listed(folder: Path, kind: Kind, slides: bool = False) -> Listing:
     With `slides`, pictures are among the others, since one beside a slide is likely to be of its label.
     """
     found = Listing([], [], [])
-    for inner, names in _walk(folder):
-        slices = set(dicom_files(inner)) if kind == "volume" or slides else set()
+    has_series, folders, count = kind == "volume" or slides, [], 0
+    for inner, names in _walk(folder):  # counted first, since sorting so many would take minutes
+        folders.append((inner, names))
+        _check_count(folder, count := count + len(names) * (not has_series))
+    for inner, names in folders:
+        slices = set(dicom_files(inner)) if has_series else set()
         found.images.extend([inner.relative_to(folder)] if slices else [])
         for path in (inner / name for name in names if inner / name not in slices):
             wanted = path.name.lower().endswith(SLIDES + _OTHER_SLIDES + _TIFFS) if slides else is_image(path, kind)
             (found.images if wanted else found.others).append(path.relative_to(folder))
-        if len(found.images) + len(found.others) > MAX_IMAGES:
-            raise StudyError(Problem(str(folder), f"It holds over {MAX_IMAGES:,} files.", "Name a smaller folder."))
+        _check_count(folder, len(found.images) + len(found.others))
     if odd := [path.as_posix() for path in found.images if _UNDECODED.search(str(path))]:
         shown = listing([os.fsencode(name).decode(errors="replace") for name in odd], most=3)
         raise StudyError(Problem(str(folder), f"Some names are not in UTF-8: {shown}.", "Rename those files."))
     masks = named_as_masks(found.images) if kind == "image" else set()
     return Listing(sorted(set(found.images) - masks, key=Path.as_posix), sorted(found.others), sorted(masks))
+
+
+def _check_count(folder: Path, files: int) -> None:
+    if files > MAX_IMAGES:
+        raise StudyError(Problem(str(folder), f"It holds over {MAX_IMAGES:,} files.", "Name a smaller folder."))
 
 
 def _walk(folder: Path) -> Iterator[tuple[Path, list[str]]]:

@@ -17,7 +17,7 @@ from fedstudy.draft.init import follow_up, leaks
 from fedstudy.draft.init.class_label import guess_label
 from fedstudy.draft.names import words_of
 from fedstudy.draft.toml_text import entry, plain, quoted
-from fedstudy.draft.whole_tables import File, seen_in
+from fedstudy.draft.whole_tables import File, guessed, seen_in
 from fedstudy.outcomes.outcome import OutcomeKind
 from fedstudy.problems import Problem, StudyError, listing
 
@@ -100,7 +100,7 @@ def guess_outcome(
 
     def others() -> list[Guess]:
         free = (name for key, name in spellings.items() if key not in taken and seen_in(files, key))
-        return [guess_column(name, seen_in(files, name)) for name in free]
+        return [guessed(files, name) for name in free]
 
     if kind in ("number", "count") or (kind is None and _is_amount(label, files)):
         if kind is None and _is_named_like_a_time(label) and (statuses := follow_up.status_beside(others())):

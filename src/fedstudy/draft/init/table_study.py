@@ -64,7 +64,7 @@ def draft_study(
         return _of_images(draft, data, pattern, out)
     if label is None:
         raise StudyError(Problem("--label", "A table or manifest needs this.", "Name the column of the outcome."))
-    files = read_files(data, reading, named.values(), named)
+    files = read_files(data, reading, named.values(), named, MAX_COLUMNS)
     if listed := files_listed(files[0], data[0].parent):
         draft = ImagingDraft.of_manifests(listed, files, label, patient, site_column, asked)
         draft = with_any_slides(draft, in_manifests(data, files, listed.images))

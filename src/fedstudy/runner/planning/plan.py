@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from fedstudy.problems import StudyError, listing
@@ -14,7 +15,9 @@ from fedstudy.runner.planning.simulation import Simulation, Simulator
 from fedstudy.runner.planning.starts import network_problems
 from fedstudy.study.loading.load import StudyFileError, Written, by_scope, load_study
 from fedstudy.study.pinning import pinned
-from fedstudy.study.study import Study, Variant
+from fedstudy.study.study import Origin, Study, Variant
+
+_QUICKLY_READ = 10_000_000  # bytes
 
 
 @dataclass(frozen=True)
@@ -38,17 +41,22 @@ class Plan:
 
 
 def plan_file(path: Written, changes: Mapping[str, Any], data: Frames | None = None) -> Plan:
-    """Plans a simulation. Where the study file is wrong, its data is still read as far as that is safe."""
+    """Plans a simulation. Where the study file is wrong, its data is still read as far as that is safe and quick."""
     try:
         return plan(load_study(path, changes), data)
     except StudyFileError as error:
         problems, simulator = list(error.problems), Simulator(frames=by_key(data))
-        for origin in error.readable:
+        for origin in filter(_is_small, error.readable):
             try:
                 simulator.simulation(origin)
             except StudyError as more:
                 problems += more.problems
         raise StudyError(*problems) from None
+
+
+def _is_small(origin: Origin) -> bool:
+    files = (Path(source.path) for source in (origin.source, *origin.sites.values()) if source.path)
+    return sum(file.stat().st_size for file in set(files) if file.is_file()) <= _QUICKLY_READ
 
 
 def plan(study: Study, data: Frames | None = None) -> Plan:

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from functools import cache
 from pathlib import Path
+from statistics import median_high
 from typing import Any
 
 import numpy as np
@@ -100,9 +101,7 @@ def _lines(path: Path, encoding: str) -> tuple[Texts, str | None]:
         del text[: announced.end() - 1]
     whole = pa.LargeStringArray.from_buffers(1, pa.py_buffer(np.array([0, len(text)], np.int64)), pa.py_buffer(text))
     lines = pc.split_pattern(whole, "\n").flatten()
-    if pc.max(pc.binary_length(lines)).as_py() > _MAX_LINE:
-        cause = f"It has a line of more than {_MAX_LINE:,} characters."
-        raise StudyError(Problem(path.name, cause, "Export it as a table with one row on each line."))
+    _check_length(path.name, pc.max(pc.binary_length(lines)).as_py())
     return lines, announced[1].decode() if announced else None
 
 
@@ -115,14 +114,30 @@ def _as_utf8(path: Path, encoding: str) -> bytearray:
             while piece := file.read(_PIECE).encode():
                 text += piece
                 rows += np.count_nonzero(np.frombuffer(piece, np.uint8) == ord("\n"))
+                layout.check_size(path.name, rows=rows - TOP_ROWS, so_far=True)
+                if len(text) - len(piece) <= 2 * _MAX_LINE < len(text):
+                    _check_start(path.name, bytes(text))
     except (UnicodeError, LookupError):
         raise StudyError(Problem(path.name, f"It is not {encoding} text.", remedy)) from None
     del text[: len(codecs.BOM_UTF8) * text.startswith(codecs.BOM_UTF8)]
     del text[len(text) - text.endswith(b"\x1a") :]
     if 0 in text and (0 in text[:32] or b"\0\0" in text):  # one NUL in a note does no harm
         raise StudyError(Problem(path.name, f"It is damaged, or is not {encoding} text.", remedy))
-    layout.check_size(path.name, rows=rows - TOP_ROWS)
     return text
+
+
+def _check_start(name: str, text: bytes) -> None:
+    """Refuses a large file whose first lines are too long or too wide, before the rest is read."""
+    lines = text.split(b"\n", TOP_ROWS)[:TOP_ROWS]
+    _check_length(name, max(map(len, lines)))
+    for separator in _SEPARATORS.encode():
+        layout.check_size(name, columns=median_high(line.count(separator) + 1 for line in lines))
+
+
+def _check_length(name: str, longest: int) -> None:
+    if longest > _MAX_LINE:
+        cause = f"It has a line of more than {_MAX_LINE:,} characters."
+        raise StudyError(Problem(name, cause, "Export it as a table with one row on each line."))
 
 
 def _separator(name: str, lines: Texts, source: Place, wanted: Wanted) -> str:

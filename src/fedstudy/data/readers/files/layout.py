@@ -42,6 +42,7 @@ class Wanted:
 
     names: Collection[str]  # codes of column names; the header is the row that has most of them
     everything: bool = False  # read the other columns too
+    most_others: int | None = None  # and refuse a table that has more of them than this
     levels: Collection[str] = ()  # codes that are known to be data, even if they read like "total"
     # Finds the other columns that are needed to read the named ones.
     companions: Callable[[Sequence[str], Collection[str]], set[int]] = lambda header, names: set()
@@ -50,6 +51,9 @@ class Wanted:
         return sorted({*self.own_places(header), *self.companions(header, self.names)})
 
     def own_places(self, header: Sequence[str]) -> list[int]:
+        if self.most_others is not None and (others := len(header) - len(self.names)) > self.most_others:
+            cause = f"It has {others:,} columns that could be features, and the limit is {self.most_others:,}."
+            raise StudyError(Problem("DATA", cause, "Export fewer columns."))
         return [at for at, name in enumerate(header) if self.everything or code(name) in self.names]
 
     def fit(self, row: Sequence[str]) -> tuple[int, int]:
@@ -98,11 +102,12 @@ def rows_named(lines: Sequence[int] | Ints) -> str:
     return f"{'row' if len(lines) == 1 else 'rows'} {listing(np.asarray(lines).tolist(), most=5)}"
 
 
-def check_size(name: str, rows: int = 0, columns: int = 0, cells: int = 0) -> None:
+def check_size(name: str, rows: int = 0, columns: int = 0, cells: int = 0, so_far: bool = False) -> None:
+    """Refuses a table that is too large, or whose part that has been seen `so_far` is."""
     limits = ((rows, MAX_ROWS, "rows"), (columns, MAX_FILE_COLUMNS, "columns"), (cells, MAX_CELLS, "values"))
     for size, limit, noun in limits:
         if size > limit:
-            cause = f"It has {size:,} {noun}, and the limit is {limit:,}."
+            cause = f"It has {'at least ' * so_far}{size:,} {noun}, and the limit is {limit:,}."
             raise StudyError(Problem(name, cause, "Export only the study's patients and columns."))
 
 

@@ -18,6 +18,7 @@ STATISTICAL = {".sav": "sav", ".zsav": "sav", ".dta": "dta", ".sas7bdat": "sas7b
 
 # pyreadstat takes iconv's names, which are otherwise Python's with hyphens.
 _ICONV = {"mac-roman": "macintosh", "utf-8-sig": "utf-8", "shift_jis": "shift_jis"}
+_XPT_HEAD = 2_000  # the most bytes that describe the file, or one column
 _NO_DATE = "0000-00-00"
 
 
@@ -30,8 +31,11 @@ def read_statistical(path: Path, source: Place, wanted: Wanted) -> Table:
     read = partial(getattr(pyreadstat, f"read_{STATISTICAL[path.suffix.lower()]}"), str(path), encoding=encoding)
     _, about = read(metadataonly=True)
     header, rows = about.column_names, about.number_rows or 0
+    if path.suffix.lower() == ".xpt":  # it does not say, but its rows are all of one length
+        length = max(sum(about.variable_storage_width.values()), 1)
+        rows = max(path.stat().st_size - _XPT_HEAD * (len(header) + 1), 0) // length
     places = wanted.places(header)
-    layout.check_size(path.name, rows, len(header), rows * len(places))
+    layout.check_size(path.name, rows, len(header), rows * len(places), so_far=not about.number_rows)
     found = _series(read, [header[at] for at in places] or header[:1])
     if not (count := len(next(iter(found.values())))):
         raise layout.no_rows(path.name)
