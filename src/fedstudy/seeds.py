@@ -14,4 +14,5 @@ def salted(seed: int, salt: str) -> int:
 def generator(seed: int, *purpose: object) -> np.random.Generator:
     """A stream that depends on the study's seed and the purpose, and on nothing drawn before."""
     digest = hashlib.sha256(json.dumps([seed, *purpose]).encode()).digest()
-    return np.random.default_rng(int.from_bytes(digest[:16]))
+    # These are the 32-bit words of the number that its first half spells.
+    return np.random.Generator(np.random.PCG64(np.frombuffer(digest[15::-1], "<u4")))

@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 from studies import one, outcome_of, patients, rows, train, write_study
 
 import fedstudy
-from fedstudy.evaluation.comparison.classic import classic_tests
+from fedstudy.evaluation.comparison.classic import classic_tests, shapiro_wilk
 from fedstudy.evaluation.comparison.compare import Contrast, judge
 from fedstudy.evaluation.comparison.intervals import Estimate, Evidence, estimates, metric_interval
 
@@ -180,6 +180,25 @@ def test_classic_tests_take_anova_for_normal_samples_and_kruskal_wallis_otherwis
     assert found["Kruskal-Wallis", "", ""] == pytest.approx(stats.kruskal(*skewed.values()).pvalue)
     long = pd.DataFrame(skewed).melt()
     assert found["Dunn", "c", "a"] == pytest.approx(posthoc_dunn(long, "value", "variable", "bonferroni").loc["c", "a"])
+
+
+@pytest.mark.filterwarnings("ignore:Precision loss")
+def test_classic_tests_are_scipys_with_ties_gaps_and_constant_arms():
+    tied = np.random.default_rng(0).integers(4, size=(2, 12)) / 4
+    samples = {"a": tied[0], "b": np.where(np.arange(12) < 9, tied[1], np.nan), "c": np.ones(12), "d": np.zeros(12)}
+    found, known = {test[:3]: test[3:] for test in classic_tests(samples)}, {"nan_policy": "omit"}
+    assert found["Kruskal-Wallis", "", ""] == pytest.approx(stats.kruskal(*samples.values(), **known))
+    for later, earlier in ["ba", "cb", "dc"]:
+        pair = samples[later], samples[earlier]
+        assert found["one-sample t", later, earlier] == pytest.approx(tuple(stats.ttest_rel(*pair, **known)))
+        assert found["two-sample t", later, earlier] == pytest.approx(tuple(stats.ttest_ind(*pair, **known)))
+
+
+@pytest.mark.parametrize("size", [3, 4, 5, 6, 11, 12, 57, 1_000])
+def test_shapiro_wilk_is_scipys(size):
+    bell = np.random.default_rng(size).normal(size=size)
+    for values in (bell, np.exp(bell), np.arange(size) / 7, np.append(np.zeros(size - 1), 1)):
+        assert shapiro_wilk(values) == pytest.approx(stats.shapiro(values).pvalue, abs=1e-6)
 
 
 def test_the_classic_appendix_covers_every_pair_and_five_metrics(redrawn):
