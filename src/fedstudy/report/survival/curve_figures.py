@@ -28,14 +28,16 @@ def draw_curve(axes: Axes, curve: pd.DataFrame, look: Look) -> None:
     axes.fill_between(curve["time"], curve["low"], curve["high"], step="post", color=look.colour, alpha=0.15, lw=0)
 
 
-def scale_axes(axes: Axes, curves: Sequence[pd.DataFrame], every: int = 1) -> list[float]:
+def scale_axes(grid: Sequence[Axes], curves: Sequence[pd.DataFrame], every: int = 1) -> list[float]:
     """Sets scales that hold all these curves, and returns the ticks of time. Survival always runs from 0 to 100%."""
     ticks = sorted({time for curve in curves for time in curve["time"][curve["tick"] == 1]})[::every]
     highest = max(curve[["estimate", "high"]].max().max() for curve in curves)
     end = max(curve["time"].iloc[-1] for curve in curves)
-    axes.set_xticks(ticks, [f"{tick:,g}" for tick in ticks])
-    axes.set(xlim=(0, end or 1), ylim=(0, 1.02 * (1 if curves[0]["curve"].iloc[0] == "survival" else highest or 1)))
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    top = 1.02 * (1 if curves[0]["curve"].iloc[0] == "survival" else highest or 1)
+    for axes in grid:
+        axes.set_xticks(ticks, [f"{tick:,g}" for tick in ticks])
+        axes.set(xlim=(0, end or 1), ylim=(0, top))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
     return ticks
 
 
@@ -52,7 +54,7 @@ def with_numbers_at_risk(
     axes = canvas.place(figure, left, _TOP, width := canvas.WIDTH - left - right, _HEIGHT)
     for look, curve in zip(looks, counted, strict=True):
         draw_curve(axes, curve, look)
-    ticks = scale_axes(axes, counted)
+    ticks = scale_axes([axes], counted)
     axes.set(xlabel=canvas.fitted(x_label, 300), ylabel=canvas.fitted(y_label, _HEIGHT))
     canvas.write(figure, 4, below, "Number at risk", weight="bold")
     for at, (label, curve) in enumerate(rows):

@@ -39,10 +39,13 @@ class FollowUp(Section):
         return self.view.tables.tables["survival_curves"]
 
     @cached_property
-    def _main(self) -> dict[tuple[str, ...], pd.DataFrame]:
+    def _main_points(self) -> pd.DataFrame:
         """Each group's survival, or if causes compete its incidence of the event."""
-        wanted = self._points["class"] == self.outcome.strata[-1] * self.competes
-        return groups_of(self._points[wanted], "site", "column", "level")
+        return self._points[self._points["class"] == self.outcome.strata[-1] * self.competes]
+
+    @cached_property
+    def _main(self) -> dict[tuple[str, ...], pd.DataFrame]:
+        return groups_of(self._main_points, "site", "column", "level")
 
     @property
     def _measure(self) -> str:
@@ -83,10 +86,16 @@ class FollowUp(Section):
         return rows
 
     def _at(self, group: tuple[str, ...], time: float) -> Cell:
-        curve = self._main.get(group, self._points[:0])
-        for value, low, high in rows_of(curve[curve["time"] == time], "estimate", "low", "high"):
-            return Cell(f"{value:.1%}", "" if math.isnan(low) else f"{low:.1%} to {high:.1%}")
-        return undefined("Follow-up ends before this time.")
+        if (*group, time) not in self._at_horizons:
+            return undefined("Follow-up ends before this time.")
+        value, low, high = self._at_horizons[*group, time]
+        return Cell(f"{value:.1%}", "" if math.isnan(low) else f"{low:.1%} to {high:.1%}")
+
+    @cached_property
+    def _at_horizons(self) -> dict[tuple[object, ...], tuple[float, ...]]:
+        points = self._main_points[self._main_points["time"].isin(self.outcome.horizons)]
+        rows = rows_of(points, "site", "column", "level", "time", "estimate", "low", "high")
+        return {row[:4]: row[4:] for row in reversed(rows)}
 
     def draw(self) -> Iterator[Picture]:
         if (ALL, "", "") not in self._main:
@@ -144,7 +153,7 @@ class FollowUp(Section):
         for axes, curve in zip(grid, own, strict=True):
             axes.step(whole["time"], whole["estimate"], where="post", color=GREY, linewidth=0.8)
             draw_curve(axes, curve, Look("", 0))
-            scale_axes(axes, [whole, *own], every=2)
+        scale_axes(grid, [whole, *own], every=2)
         caption = f"The largest site is first. {_BANDS}{cut}"
         yield replace(canvas.finished(figure, "curves-by-site", f"{self._measure}, by site", caption), folded=True)
 

@@ -31,11 +31,12 @@ def scored_groups(analysis: Analysis) -> Iterator[tuple[str, str, Scores]]:
 
 def _curves(analysis: Analysis) -> Rows:
     for arm, site, scores in scored_groups(analysis):
+        size = float(scores.sizes.mean())
         for curve, name in enumerate(analysis.outcome.curve_names):
             sums = {key: part[curve] for key, part in scores.summed.items() if not key.startswith("deviations")}
             for kind, xs, ys in _lines(sums, site == ALL):
-                for x, y in zip(xs, ys, strict=True):
-                    yield arm, site, kind, name, round(x, 3), y, scores.sizes.mean()
+                for x, y in zip(xs.round(3).tolist(), ys.tolist(), strict=True):
+                    yield arm, site, kind, name, x, y, size
             for rows, expected, observed in sums["risk_groups"][:3].reshape(3, _GROUPS, -1).sum(axis=2).T:
                 if rows:
                     yield arm, site, "calibration", name, expected / rows, observed / rows, rows / len(scores.values)

@@ -3,6 +3,7 @@
 import math
 import re
 from itertools import product
+from math import isnan
 from typing import get_args
 
 import numpy as np
@@ -23,8 +24,10 @@ def _history(analysis: Analysis) -> Rows:
     for arm, result in analysis.results.items():
         for site, figures in result.history.items():
             for name, values in figures.items():
-                for at, rounds in zip(*np.nonzero(~np.isnan(values.T)), strict=True):
-                    yield arm, site, *analysis.trials[at].draw, rounds + 1, *name.split("/"), values[rounds, at]
+                part, metric = name.split("/")
+                for trial, own in zip(analysis.trials, values.T.tolist(), strict=True):
+                    first = arm, site, *trial.draw
+                    yield from ((*first, at, part, metric, one) for at, one in enumerate(own, 1) if not isnan(one))
 
 
 def _ensemble(analysis: Analysis) -> Rows:
