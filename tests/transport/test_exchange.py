@@ -90,7 +90,7 @@ def frozen(processes):
 
 
 def test_bytes_of_any_size_come_back_whole(link):
-    for size in (0, 1, PIECE - 9, PIECE, PIECE + 1, 5 * PIECE + 3):
+    for size in (0, 1, PIECE - 9, PIECE, PIECE + 1, 5 * PIECE + 3, 25 * PIECE):
         requests = {site: os.urandom(size) for site in SITES}
         assert dict(link.exchange(requests)) == requests
     assert list(link.exchange({})) == []
@@ -152,7 +152,7 @@ def test_the_hub_hangs_up_on_an_enormous_frame_and_outlives_garbage(net, link):
         async with aiohttp.ClientSession() as session, session.ws_connect(address, ssl=context) as line:
             await line.send_bytes(b"garbage" * 100)
             with suppress(ConnectionError):
-                await line.send_bytes(bytes(3 * PIECE))
+                await line.send_bytes(bytes(10 * PIECE))
             return (await line.receive(30)).type
 
     assert asyncio.run(send()).name in ("CLOSE", "CLOSED", "ERROR")

@@ -15,6 +15,7 @@ import time
 from argparse import Namespace
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from functools import partialmethod
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -47,9 +48,10 @@ from fedstudy.transport import frames
 from fedstudy.transport.certificates import HUB_ID, ROOT
 from fedstudy.transport.child import report
 from fedstudy.transport.enrolment.roll import Roll
-from fedstudy.transport.relay import PIECE, SILENCE, HubRelay, SiteRelay
+from fedstudy.transport.relay import DOUBLINGS, PIECE, SILENCE, HubRelay, SiteRelay
 
 _SERVER, _PROJECT = "server", "fedstudy"
+_LARGEST_FRAME = (PIECE << DOUBLINGS) + PIECE
 _PIECE, _REFUSED = (_PROJECT, "piece"), (_PROJECT, "refused")
 _HEARTBEAT = (CellChannel.SERVER_MAIN, CellChannelTopic.HEART_BEAT)
 _SIGN_IN = [(CellChannel.SERVER_MAIN, CellChannelTopic.Challenge), (CellChannel.SERVER_MAIN, CellChannelTopic.Register)]
@@ -128,7 +130,7 @@ def run_hub(flare: Path, address: str, parent: socket.socket) -> None:
         report(parent, "ready")
 
     # A site could otherwise make the hub hold 2 GB at a time.
-    _replace(aio_http_driver, "MAX_FRAME_SIZE", 2 * PIECE)
+    _replace(aio_http_driver, "MAX_FRAME_SIZE", _LARGEST_FRAME)
     _restrict(admit_at_hub, start)
     server_train.main(Namespace(workspace=str(work), fed_server="fed_server.json", set=_settings()))
 
@@ -209,6 +211,7 @@ def _dial_through(parent: socket.socket) -> None:
             return (await loop.create_connection(self._factory, sock=line, ssl=req.ssl, server_hostname=req.host))[1]
 
     session = aiohttp.ClientSession
+    _replace(session, "ws_connect", partialmethod(session.ws_connect, max_msg_size=_LARGEST_FRAME))
     _replace(aiohttp, "ClientSession", lambda: session(connector=Handed()))
 
 

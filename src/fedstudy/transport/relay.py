@@ -5,6 +5,8 @@ process holds more than a piece for each site, and a site sends nothing unasked.
 answers with an empty piece each second, and likewise while it is too busy to take a piece in. That tells a busy site
 from a dead one. An empty piece also says whether the site is using its processor, which tells it from one that hangs.
 
+Each piece costs a round trip, so on a line that carries them quickly the pieces of a large message grow.
+
 Beside a run's call, a site takes one call by post. Proposals and decisions travel so, and never wait for a run.
 """
 
@@ -26,10 +28,13 @@ from fedstudy.transport.child import report
 from fedstudy.transport.pulse import Pulse
 
 PIECE = 2**20
+# A piece doubles so often at most, and all sites' pieces together stay under _ALL_PIECES once they have grown.
+DOUBLINGS, _ALL_PIECES = 3, 64 * PIECE
 # Seconds of silence after which the other side counts as gone.
 SILENCE = 20.0
 
 _LABEL = struct.Struct("!16sB")  # which call a piece belongs to, and its steps
+_SIZE_BITS = 4  # the bits of the steps from here up say how often the answer's piece may be doubled
 # An answer's first byte: the piece was taken, the reply ends here, or the piece is still being taken.
 _MORE, _END, _BUSY = b"+", b".", b"~"
 # What a site that does no work says in place of an empty answer.
@@ -103,12 +108,14 @@ class HubRelay:
         _, left = frames.receive_head(run)
         piece, steps, busy = frames.HEAD.pack(False, left), _Step.OPEN, False
         head, passed = b"", 0  # of the reply
-        gone = select.poll()
+        gone, doublings = select.poll(), 0
         gone.register(run, select.POLLRDHUP)
         while not gone.poll(0):
-            size = 0 if busy else min(left, PIECE)
+            size = 0 if busy else min(left, PIECE << doublings)
             piece, left = piece + frames.receive_exactly(run, size), left - size
-            answer = self._ask(site, _LABEL.pack(call, lane | (steps if left else steps | _Step.LISTEN)) + piece)
+            steps, began = lane | (steps if left else steps | _Step.LISTEN), time.monotonic()
+            answer = self._ask(site, _LABEL.pack(call, int(steps) | doublings << _SIZE_BITS) + piece)
+            doublings = self._grown(doublings, max(size, len(answer or b"")), time.monotonic() - began)
             # A call that the run has given up says nothing about a site that has come back since.
             if gone.poll(0):
                 break
@@ -133,6 +140,13 @@ class HubRelay:
                 return
             piece, steps, busy = b"", _Step(0), answer == _BUSY
         raise ConnectionError("The run or the site has gone")
+
+    def _grown(self, doublings: int, size: int, seconds: float) -> int:
+        """Returns the next piece's doublings, after one of this size. No piece may come near to the time of silence."""
+        if seconds > SILENCE / 5:
+            return 0
+        has_room = doublings < DOUBLINGS and 2 * (PIECE << doublings) * len(self._heard) <= _ALL_PIECES
+        return doublings + (has_room and size >= PIECE << doublings and seconds < SILENCE / 20)
 
 
 @dataclass
@@ -173,7 +187,7 @@ class SiteRelay:
             if not call.takes(memoryview(message)[_LABEL.size :]):
                 answer = _BUSY
             elif steps & _Step.LISTEN:
-                answer = _gather(call.end)
+                answer = _gather(call.end, PIECE << min(steps >> _SIZE_BITS, DOUBLINGS))
             else:
                 return _MORE
             return _IDLE[answer] if answer in _IDLE and not steps & _Step.POST and call.pulse.is_idle() else answer
@@ -196,13 +210,13 @@ class SiteRelay:
             return self._calls[by_post]
 
 
-def _gather(end: socket.socket) -> bytes:
+def _gather(end: socket.socket, room: int) -> bytes:
     """Returns the next piece of the reply, or as much of it as comes within a second."""
     ready = select.poll()
     ready.register(end, select.POLLIN)
-    parts, room = [_MORE], PIECE
+    parts = [_MORE]
     while room and ready.poll(1000):
-        parts.append(end.recv(room))
+        parts.append(end.recv(min(room, PIECE)))
         if not parts[-1]:
             parts[0] = _END
             break
