@@ -53,7 +53,11 @@ class Relay:
     def _accept(self, port):
         while True:
             near = self._listener.accept()[0]
-            far = socket.create_connection(("127.0.0.1", port))
+            try:
+                far = socket.create_connection(("127.0.0.1", port))
+            except OSError:
+                near.close()
+                continue
             for source, sink in (near, far), (far, near):
                 sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
                 on_the_way = queue.SimpleQueue()

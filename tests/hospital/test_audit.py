@@ -16,7 +16,9 @@ def finished(tmp_path_factory):
 
     def listen(site, request, reply):
         if site == "north":
-            sent.append((reply, json.loads((sites.kits[site] / "audit.log").read_bytes().splitlines()[-1])))
+            entries = map(json.loads, (sites.kits[site] / "audit.log").read_bytes().splitlines())
+            # Replies that leave together are logged one by one, in their order.
+            sent.append((reply, [one for one in entries if one["event"] in ("answered", "ended")][len(sent)]))
 
     sites.listen = listen
     return sites.kits["north"], sites.run().folder, sent

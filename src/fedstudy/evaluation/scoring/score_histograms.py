@@ -7,7 +7,7 @@ Elsewhere a site's part can be seen, so each first merges its own scores into gr
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -24,6 +24,7 @@ from fedstudy.evaluation.scoring.scores import Held, added, crowd_of, opened, sc
 from fedstudy.federation.limits import Limits, Rules
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Federation, Release, Sums
+from fedstudy.federation.trips import strands
 from fedstudy.federation.wire import Message, encode
 from fedstudy.models.predictor import Predictor, Recipe
 from fedstudy.outcomes.counts import COARSE, FINE, Counts, Scored
@@ -32,6 +33,7 @@ from fedstudy.outcomes.outcome import Outcome
 from fedstudy.privacy.small_counts import any_small, patients_by_group
 
 _Kind = TypeVar("_Kind", bound="OfScores")
+_BOOTSTRAPS_A_TRIP = 10  # trials, whose replicates take a few MB each
 
 
 class OfScores(MaskedTotal):
@@ -241,7 +243,8 @@ class Histograms:
         """Returns how far the bootstrap's replicates lie from the metrics, summed over trials."""
         trials = range(len(self.first.trials))
         cells = cells_of(self._ranges, self.least, COARSE) if self.least > 1 else None
-        return added(self._deviations(trial, cells) for trial in trials)
+        each = (partial(self._deviations, trial, cells) for trial in trials)
+        return added(strands.together(self.federation, each, at_once=_BOOTSTRAPS_A_TRIP))
 
     def influence(self, counts: Counts, fixed: bool = False) -> State:
         """Takes the place of `deviations` where each repeat draws a new test set, or the outcome has no bootstrap."""

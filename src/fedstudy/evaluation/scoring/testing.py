@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fedstudy.arrays import Floats, State
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part
 from fedstudy.evaluation.cohort.describe import Description
@@ -14,6 +15,7 @@ from fedstudy.evaluation.scoring.score_histograms import CountScores, Histograms
 from fedstudy.evaluation.scoring.scores import Held, Score, Scores, added
 from fedstudy.evaluation.scoring.small_sites import AddResults, GroupScores, group_scores
 from fedstudy.federation.task import Federation
+from fedstudy.federation.trips.strands import both
 from fedstudy.outcomes.concordance import C_INDEX
 from fedstudy.outcomes.counts import FINE, Counts
 from fedstudy.outcomes.outcome import Outcome
@@ -57,21 +59,28 @@ class Testing:
             return by_site[sites[0]].model_copy(update={"confusion": confusion})
         tasks = {site: CountScores(**self._fields(site), part=Part.TEST, bins=FINE) for site in sites}
         histograms = Histograms(self.federation, tasks, self.outcome, least).centred()
-        total = histograms.counts()
-        merged = max(self.sites[site].min_count for site in sites)
+        merged, fixed = max(self.sites[site].min_count for site in sites), self.fixed.issuperset(sites)
+        simulated = self.federation.simulated and merged == 1
+
+        def counted() -> tuple[Counts, State]:
+            total, resampled = histograms.counts(), fixed and self.outcome.bootstraps
+            return total, histograms.deviations() if resampled else histograms.influence(total, fixed)
+
+        def of_pairs() -> tuple[Floats, Floats] | None:
+            # Without a mask, no times may be counted. The C-index then keeps to the pairs within each site.
+            if not (self.outcome.has_pairs and (simulated or least > 1)):
+                return None
+            return (exact_c_index if simulated else tabled_c_index)(histograms, fixed)
+
+        of_scores, c_index = both(self.federation, counted, of_pairs)
+        total, deviations = of_scores
         # Only equal scores fill a cell further than this.
         counts = [Counts(cells, self.outcome, total.grid, 5 * merged * (merged > 1)) for cells in total.cells]
-        fixed = self.fixed.issuperset(sites)
-        deviations = (
-            histograms.deviations() if fixed and self.outcome.bootstraps else histograms.influence(total, fixed)
-        )
         summed = added(map(self.outcome.curve_sums, counts)) | deviations
         values = self.outcome.measure_each(counts)
-        simulated = self.federation.simulated and merged == 1
-        # Without a mask, no times may be counted. The C-index then keeps to the pairs within each site.
-        if self.outcome.has_pairs and (simulated or least > 1):
-            at, across = self.outcome.place_of(C_INDEX), exact_c_index if simulated else tabled_c_index
-            values[:, at], summed["deviations"][:, at] = across(histograms, fixed)
+        if c_index:
+            at = self.outcome.place_of(C_INDEX)
+            values[:, at], summed["deviations"][:, at] = c_index
             summed["deviations_defined"][:, at] = np.count_nonzero(~np.isnan(values[:, at]))
         confusion[:, Part.TEST] = total.confusion
         known, limited = (

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
+from functools import lru_cache
 from pathlib import Path
 from typing import ClassVar
 
@@ -106,13 +107,20 @@ def versions(kit: Path, title: str) -> list[Approval]:
 
 def consent(kit: Path, study: str, title: str, hubs_plugins: Mapping[str, str] | None = None) -> Approval:
     """Returns the approval of the study with this hash, or raises RefusedError if none stands now."""
-    approval = Approval.read(record_of(kit, study)) if record_of(kit, study).exists() else None
+    record = record_of(kit, study)
+    approval = (_parsed(record.read_bytes(), record) or Approval.read(record)) if record.exists() else None
     if approval is None or approval.study != study:
         raise _refusal_of_another(kit, versions(kit, title), hubs_plugins or {})
     if approval.withdrawn or approval.expired:
         cause = f'The approval of "{approval.title}" was {approval.state}.'
         raise RefusedError("withdrawn" if approval.withdrawn else "expired", cause)
     return approval
+
+
+@lru_cache(maxsize=16)
+def _parsed(content: bytes, path: Path) -> Approval | None:
+    """The record is read for every task, and checking its fields again would take longer than most tasks do."""
+    return Approval.parse(content, path)
 
 
 def _refusal_of_another(kit: Path, others: list[Approval], hubs_plugins: Mapping[str, str]) -> RefusedError:

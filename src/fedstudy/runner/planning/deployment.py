@@ -55,7 +55,7 @@ class Deployment:
     def end(self, summaries: list[SiteSummary], run: str) -> dict[str, str]:
         """Tells the sites that the run is complete, and returns each one's last audit digest."""
         last = {site: summary for summary in summaries for site in summary.sites}
-        digests = {}
+        digests: dict[str, str] = {}
         for summary in summaries:
             requests = {site: End() for site in summary.sites if last[site] is summary}
             digests |= {site: reply.digest for site, reply in self.open(summary, run).replies(requests, Logged)}
