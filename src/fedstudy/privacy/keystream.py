@@ -28,7 +28,9 @@ def uniforms(keys: Sequence[bytes], count: int) -> Floats:
     streams = b"".join([ChaCha20Poly1305(key).encrypt(_NONCE, zeros, None) for key in keys])
     words = np.frombuffer(streams, "<u8").reshape(len(keys), -1)[:, :count]
     # 52 bits make the fraction of a number from 1 to 2. Each result is the middle of one of 2^52 equal cells.
-    return np.asarray((words >> 12 | _ONE).view(np.float64) - (1 - 2.0**-53))
+    bits = words >> 12
+    bits |= _ONE
+    return np.subtract(bits.view(np.float64), 1 - 2.0**-53, out=bits.view(np.float64))
 
 
 def poisson_draws(keys: Sequence[bytes], patients: int, steps: int) -> Draws:

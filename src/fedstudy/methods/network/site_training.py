@@ -1,6 +1,7 @@
 """A site's half of any network's training: its rows behind one preprocessing, and the loop over them."""
 
 import hashlib
+import hmac
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -92,7 +93,8 @@ class SiteTraining:
         # would show that the patient who differs had not been drawn.
         rows = self.inputs.digests
         starts = _digests([start.weights, start.optimiser or {}, start.offset or {}, self.preprocessing], len(rows))
-        keys = [partial(self.site.noise_key, *settings, *own) for own in zip(self.trials, rows, starts, strict=True)]
+        each = zip(self.trials, rows, starts, strict=True)
+        keys = [partial(_derived_key, self.site.noise_key(*settings, *own)) for own in each]
         return PrivateTrainer(network.trainer(start), self.recipe.budgeted(start.training), dp, keys)
 
     def epoch(self, trainer: AnyTrainer, epoch: int, active: Mask) -> Floats:
@@ -162,6 +164,10 @@ class SiteTraining:
         counts = StrataCounts.of(self.preprocessing)
         trained, true = (rows / rows.sum(axis=1, keepdims=True) for rows in (counts.seen, counts.strata))
         return np.asarray(np.divide(trained, true, out=np.ones_like(true), where=true > 0))
+
+
+def _derived_key(key: bytes, *purpose: object) -> bytes:
+    return hmac.digest(key, repr(purpose).encode(), "sha256")
 
 
 def _digests(states: list[State], trials: int) -> list[str]:

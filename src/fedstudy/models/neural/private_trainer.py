@@ -83,12 +83,15 @@ def noised(clipped: Floats, scale: float, step: int, secrets: Sequence[HMAC]) ->
     # The same noise on another sum, or at another scale, could be subtracted away. So both are in its key, and it is
     # drawn afresh after any change to the arithmetic: another device, processor or library.
     keys, heading = [], struct.pack("<qd", step, scale)
-    for secret, summed in zip(secrets, clipped, strict=True):
+    for secret, summed in zip(secrets, clipped.view(np.uint8), strict=True):
         key = secret.copy()
-        key.update(heading + summed.tobytes())
+        key.update(heading)
+        key.update(summed.data)
         keys.append(key.finalize())
+    noise = normal_quantiles(uniforms(keys, clipped.shape[1]))
+    noise *= scale
     # Added in float64 and then rounded, so that the last bits do not show which sums the noise can reach.
-    return (clipped + scale * normal_quantiles(uniforms(keys, clipped.shape[1]))).astype(np.float32)
+    return np.add(clipped, noise, out=noise).astype(np.float32)
 
 
 class PrivateTrainer:
