@@ -1,5 +1,7 @@
 """Penalised regressions that are fitted from gradients, against other libraries and against Newton's method."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -157,3 +159,15 @@ def test_a_whole_study_reports_and_its_saved_model_predicts(tmp_path):
     risks = fedstudy.load_model(results.folder / "models" / "main" / "exact").predict(table)
     expected = expit(found.loc["intercept", "estimate"] + table[names] @ found.loc[names, "estimate"])
     np.testing.assert_allclose(pd.DataFrame(risks).filter(like="yes").iloc[:, 0], expected, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_the_report_of_a_very_wide_fit_lists_its_largest_terms_whatever_their_units(tmp_path):
+    table, names, data = wide_table("logistic", columns=1_100)
+    table[names[::2]] *= 1_000
+    changes = wide_study("logistic", {"l2": 100.0}, data, methods={"exact": {}})
+    results = fedstudy.run(write_study(tmp_path, table, **changes), out=tmp_path / "out")
+    section = (results.folder / "report.html").read_text(encoding="utf-8").split('id="coefficients"')[1]
+    listed = [word for word in re.findall(r">([^<>]+)</th>", section.split("</table>")[0]) if word in names]
+    assert listed == [names[at] for at in np.argsort(-np.abs(slopes(results, table, names)))[:100]]
+    assert "of 1,100 terms" in section

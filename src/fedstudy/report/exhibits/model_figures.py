@@ -12,7 +12,7 @@ from fedstudy.methods.method import ALL
 from fedstudy.models.regression.coefficients import INTERCEPTS
 from fedstudy.report import canvas
 from fedstudy.report.canvas import GREY, Look, Picture, write
-from fedstudy.report.regression.coefficient_section import Coefficients
+from fedstudy.report.regression.coefficient_section import Coefficients, strongest
 from fedstudy.report.regression.terms_section import MOST_LINES, draw_spline, measure_of
 from fedstudy.report.sections.fitting.biomarker_section import Biomarkers
 from fedstudy.report.table import groups_of, rows_of
@@ -50,8 +50,8 @@ def model_figures(view: View, text: OutcomeText) -> Iterator[Picture]:
 
 def _effects(view: View, terms: pd.DataFrame, of: str) -> Picture:
     section = Coefficients(view)
-    strongest = (terms["estimate"] / terms["std_error"]).abs().fillna(0).nlargest(_MOST_TERMS).index
-    rows = rows_of(terms[terms.index.isin(strongest)], "term", section.ratio or "estimate", "low", "high")
+    drawn = section.strengths(terms).nlargest(_MOST_TERMS).index
+    rows = rows_of(terms[terms.index.isin(drawn)], "term", section.ratio or "estimate", "low", "high")
     labels, null = [canvas.fitted(view.term_title(row[0]), 220) for row in rows], float(bool(section.ratio))
     left, bottom = max(map(canvas.text_width, labels)) + 14, _TOP + len(rows) * _ROW
     figure, colour = canvas.new_figure(bottom + 24), view.looks[terms["method"].iloc[0]].colour
@@ -71,7 +71,7 @@ def _effects(view: View, terms: pd.DataFrame, of: str) -> Picture:
         canvas.ratio_scale(axes.xaxis)
     caption = joined(
         "Each is adjusted for the others. A number’s is for one unit more, and a level’s is against the first level.",
-        f"Only the clearest {_MOST_TERMS} of {len(terms)} terms are drawn." * (len(terms) > _MOST_TERMS),
+        f"Only the {_MOST_TERMS} {strongest(terms)} of {len(terms):,} terms are drawn." * (len(terms) > _MOST_TERMS),
     )
     return canvas.finished(figure, "effects", f"{capital(section.noun)}s: {of}", caption)
 

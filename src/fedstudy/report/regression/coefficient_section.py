@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import pandas as pd
@@ -19,6 +20,7 @@ from fedstudy.report.view import View
 from fedstudy.report.words import DASH, capital, estimated, grouped, measured, p_value, sentence
 
 _MOST_TABLES = 24
+MOST_ROWS, LISTED_ROWS = 1_000, 100  # a longer table lists only so many
 _GAPS = {True: "allow for the imputed values, by Rubin’s rules", False: "take imputed values as known"}
 
 
@@ -79,9 +81,30 @@ class Coefficients(Section):
     def _terms(self, fit: pd.DataFrame, caption: str) -> Table:
         # Results from before there were kinds of term have only their names.
         shown = fit[~fit["kind"].isin(["intercept", "threshold"]) & ~fit["term"].isin(INTERCEPTS)]
+        key = ""
+        if len(shown) > MOST_ROWS:
+            key = f"These are the {LISTED_ROWS} {strongest(shown)} of {len(shown):,} terms. coefficients.csv has all."
+            shown = shown.loc[self.strengths(shown).nlargest(LISTED_ROWS).index]
         terms = rows_of(shown, "term", self.ratio or "estimate", "low", "high", "p", "note")
         rows = [Row(self.view.term_title(term), self._cells(*rest)) for term, *rest in terms]
-        return Table("Term", [capital(self.noun), "95% interval", "p"], rows, caption=caption)
+        return Table("Term", [capital(self.noun), "95% interval", "p"], rows, caption=caption, key=key)
+
+    def strengths(self, terms: pd.DataFrame) -> "pd.Series[float]":
+        """Returns the terms' sizes in standard errors or, for a fit that has none, for one SD of their columns."""
+        if terms["std_error"].notna().any():
+            return (terms["estimate"] / terms["std_error"]).abs().fillna(0)
+        return (terms["estimate"] * terms["term"].map(self._spreads).fillna(0.5)).abs().fillna(0)
+
+    @cached_property
+    def _spreads(self) -> dict[str, float]:
+        """The SD of each number and level among all patients, by its term's name."""
+        spreads, records = {}, self.view.flow("included")
+        for (site, section, item, level, statistic), value in self.view.cohort.items():
+            if site == ALL and section == "feature" and statistic == "sd":
+                spreads[item] = value
+            elif site == ALL and section == "feature" and statistic == "count":
+                spreads[f"{item}={level}"] = math.sqrt(value * (records - value)) / records
+        return spreads
 
     def _cells(self, value: float, low: float, high: float, p: float, note: str) -> list[Cell]:
         gap = undefined(sentence(note))
@@ -89,6 +112,11 @@ class Coefficients(Section):
             return [gap] * 3
         text, ends = estimated(value, low, high, null=1 if self.ratio else 0)
         return [Cell(text), Cell(ends, note=sentence(note)), Cell(p_value(p))] if ends else [Cell(text), gap, gap]
+
+
+def strongest(terms: pd.DataFrame) -> str:
+    """Returns the word for the terms that have the highest `strengths`."""
+    return "clearest" if terms["std_error"].notna().any() else "largest, for one SD of their column,"
 
 
 def _extras(figures: pd.DataFrame) -> Table:

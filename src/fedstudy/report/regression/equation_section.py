@@ -14,6 +14,8 @@ from fedstudy.report.regression.equation_lines import lines_of
 from fedstudy.report.section import Section
 from fedstudy.report.statement import Statement
 
+_MOST_PRINTED = 3_000  # lines, beyond which nobody would follow it by hand
+
 
 class FullEquation(Section):
     id = "equation"
@@ -40,7 +42,8 @@ class FullEquation(Section):
             with suppress(StudyError):
                 model = load_model(named_folder(named_folder(view.tables.folder / "models", view.name), self.arm))
                 if equation := equation_of(model):
-                    return lines_of(equation, view.schema.title, view.schema.level_title)
+                    lines = lines_of(equation, view.schema.title, view.schema.level_title)
+                    return lines if len(lines) <= _MOST_PRINTED else []
         return []
 
     @property

@@ -11,6 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from fedstudy.methods.method import ALL
 from fedstudy.report import canvas
 from fedstudy.report.canvas import GREY, Look, Picture
+from fedstudy.report.regression.coefficient_section import LISTED_ROWS, MOST_ROWS
 from fedstudy.report.section import Section
 from fedstudy.report.statement import Statement
 from fedstudy.report.table import Cell, Row, Table, groups_of, rows_of, undefined
@@ -28,13 +29,16 @@ class JointTests(Section):
         """Returns a table for every shared fit, and then for the sites' own while there is room."""
         fits, tables = groups_of(self.table, "method", "site"), []
         for arm, site in sorted(fits, key=lambda key: (key[1] != ALL, self.view.role(key[0]) != "federated")):
-            tests, rows = fits[arm, site], []
+            tests, rows, key = fits[arm, site], [], ""
+            if len(tests) > MOST_ROWS:
+                key = f"These are {LISTED_ROWS} of {len(tests):,} tests, by their p-values. joint_tests.csv has all."
+                tests = tests.sort_values("p", kind="stable")[:LISTED_ROWS]
             for (outcome,), own in groups_of(tests, "class").items():
                 rows += [Row(outcome or "All together", [])] * (tests["class"].nunique() > 1)
                 each = rows_of(own, "subject", "test", "statistic", "df", "denominator_df", "p", "note")
                 rows += [Row(f"{subject}: {_TESTS[test]}", _cells(*rest)) for subject, test, *rest in each]
             caption = self.view.label(arm) + ("" if site == ALL else f" at {site}")
-            tables.append(Table("Test of", ["Statistic", "Degrees of freedom", "p"], rows, caption=caption))
+            tables.append(Table("Test of", ["Statistic", "Degrees of freedom", "p"], rows, caption=caption, key=key))
         return tables[: max(_MOST_TABLES, sum(site == ALL for _, site in fits))]
 
     def statements(self) -> Iterator[Statement]:
