@@ -7,7 +7,7 @@ import numpy as np
 
 from fedstudy.arrays import Floats, Mask, State, pick, stack
 from fedstudy.data.cohort.splits import Trial
-from fedstudy.data.records import Rows
+from fedstudy.data.records import Part, Rows
 from fedstudy.federation.failure import RefusedError
 from fedstudy.federation.site import Site
 from fedstudy.federation.task import Release, Sums, Task
@@ -19,7 +19,7 @@ from fedstudy.methods.method import Arm, Run, during
 from fedstudy.methods.secret_weights import Secrets
 from fedstudy.models.predictor import Predictor, Recipe
 from fedstudy.models.summed import SummedModel, TrainingRows
-from fedstudy.preprocess.pipeline import Pipeline, digest
+from fedstudy.preprocess.pipeline import Pipeline, digest, inputs_slot
 from fedstudy.preprocess.step import trials_in
 
 _KEPT_NUMBERS = 25_000_000
@@ -74,7 +74,8 @@ class _Inputs:
     def __init__(self, site: Site, pipeline: Pipeline, arm: str, cross_fit: bool) -> None:
         self._pipeline, self._cross_fit, self._room = pipeline, cross_fit, _KEPT_NUMBERS
         key = arm, cross_fit, pipeline.settings
-        self._kept: dict[tuple[Trial, bytes], Floats] = site.remember("summed inputs", key, dict)
+        # The inputs to score take their place once the fit is done.
+        self._kept: dict[tuple[Trial, bytes], Floats] = site.remember(inputs_slot(Part.TRAIN), key, dict)
         self._earlier = dict(self._kept)
         self._kept.clear()
 

@@ -280,7 +280,7 @@ class Pipeline:
         def each() -> Iterator[Rows]:
             return (self.with_images(site.rows(trial, part)) for trial in trials)
 
-        return site.remember(f"inputs of {part.name}", key, lambda: self.padded(fitted, each, cross_fit=False))
+        return site.remember(inputs_slot(part), key, lambda: self.padded(fitted, each, cross_fit=False))
 
     def of_rows(self, fitted: State, rows: Rows) -> Inputs:
         """Returns these rows as inputs for one trial's model to score."""
@@ -308,6 +308,11 @@ class Pipeline:
             for block in row_blocks(len(rows)):
                 own[block] = self.apply(state, rows.features[block], rows.groups[block] if cross_fit else None)
         return Inputs(features, labels, sizes, patients=patients, values=padded_values(values))
+
+
+def inputs_slot(part: Part) -> str:
+    """Names where a site remembers one part's inputs."""
+    return f"inputs of {part.name}"
 
 
 def digest(fitted: State) -> bytes:

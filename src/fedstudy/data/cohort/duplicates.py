@@ -23,8 +23,11 @@ def repeated_rows(records: Records, schema: Schema, hashes: NDArray[np.uint64] |
     repeated = np.zeros(len(records), dtype=bool)
     if schema.patient and len(records.by_patient()[0]) == len(records):
         return repeated
+    hashes = digests(records.features) if hashes is None else hashes
+    if np.diff(np.sort(hashes)).all():  # far quicker than finding their order
+        return repeated
     keys = [
-        digests(records.features) if hashes is None else hashes,
+        hashes,
         records.outcome_codes(),
         records.parts,
         records.patients if schema.patient else None,
