@@ -3,7 +3,7 @@
 import hashlib
 import hmac
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -41,15 +41,19 @@ class SiteTraining:
     trials: list[Trial]
     preprocessing: State
     cross_fit: bool = True  # False if the preprocessing was fitted on another site's rows
+    _made: list[Inputs] = field(default_factory=list, init=False, compare=False, repr=False)
 
     @cached_property
     def loss(self) -> Loss:
         return loss_of(self.recipe.pipeline(self.site.schema))
 
-    @cached_property
+    @property
     def inputs(self) -> Inputs:
-        inputs = self.loss.pipeline.training_inputs(self.site, self.preprocessing, self.trials, self.cross_fit)
-        return self._with_targets(inputs, Part.TRAIN)
+        # In Python 3.11 a cached property has one lock for all objects, so sites would wait for each other's rows.
+        if not self._made:
+            inputs = self.loss.pipeline.training_inputs(self.site, self.preprocessing, self.trials, self.cross_fit)
+            self._made.append(self._with_targets(inputs, Part.TRAIN))
+        return self._made[0]
 
     def _with_targets(self, inputs: Inputs, part: Part) -> Inputs:
         if self.loss.of_classes:
