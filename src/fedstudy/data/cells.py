@@ -264,7 +264,7 @@ class _ArrowCells(Cells):
         self._is_text = pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
 
     @cached_property
-    def _spelled(self) -> tuple[Texts, Mask, NDArray[np.int32]]:  # type: ignore[override]
+    def _spelled(self) -> tuple[Texts, Mask, NDArray[np.int32]]:
         column = self._column.cast(pa.large_string()) if self._is_text else self._column
         whole = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
         encoded = whole.dictionary_encode(null_encoding="encode")

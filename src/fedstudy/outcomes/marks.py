@@ -93,7 +93,7 @@ class Marks:
 
     def recount(self, repeats: Floats) -> Counts:
         """Counts each row as often as `repeats` [replicate, row] says."""
-        return Counts((self._by_cell @ repeats.T).T, self.layout, self.grid)
+        return Counts(np.asarray(self._by_cell @ repeats.T).T, self.layout, self.grid)
 
     @cached_property
     def _by_cell(self) -> "csc_array[np.float64]":

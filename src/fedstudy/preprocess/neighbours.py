@@ -49,7 +49,7 @@ class _Case:
 
     def rough_squares(self, table: Floats) -> Floats:
         """Returns the squared distances to points that are each followed by their squared length."""
-        return table @ self._weights + self._length
+        return np.asarray(table @ self._weights + self._length)
 
     def reach(self, squares: Floats) -> float:
         """Returns a squared distance beyond which none of these is a match, whatever the rounding."""

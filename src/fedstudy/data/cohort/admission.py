@@ -162,7 +162,7 @@ def ranks(spellings: NDArray[Any]) -> Ints:
     codes = pc.ascii_lower(pc.replace_substring_regex(texts, r"^0+([0-9]+)$", r"\1"))
     codes = pc.replace_with_mask(codes, others, texts_of(map(code, texts.filter(others).to_pylist())))
     places: Ints = pc.rank(codes, tiebreaker="dense").to_numpy().astype(np.int64) - 1
-    return places[written.indices.to_numpy()]
+    return places.take(np.asarray(written.indices))
 
 
 def straddling(patients: Ints, groups: Ints) -> Mask:

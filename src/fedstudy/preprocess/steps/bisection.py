@@ -21,6 +21,7 @@ from fedstudy.preprocess.step import Step, Total
 
 POINTS, _MEAN, _PLACES = "search_points", "search_mean", "search_places"
 ROUNDING = 1e-12  # a spread this small beside the mean is no variation
+_LONG = 20_000  # rows
 _TICKS = 10.0 ** np.arange(4)  # to a unit, in columns with 0 to 3 decimal places
 
 
@@ -108,11 +109,15 @@ class Bisection(Search):
     def counted(self, state: State, ordered: Ordered) -> State:
         """The first pass sums the values, the second their squares, and the others count."""
         values = ordered.values
+        # Long lines go one at a time, so that no step copies them all.
+        some = [slice(at, at + 1) for at in range(len(values))] if values.size > _LONG * len(values) else [slice(None)]
         if _MEAN not in state:
-            return {"sum": np.nansum(values, axis=1), "below": count_below(ordered, np.zeros((len(values), 0)))}
+            sums = np.concatenate([np.nansum(values[lines], axis=1) for lines in some])
+            return {"sum": sums, "below": count_below(ordered, np.zeros((len(values), 0)))}
         if POINTS not in state:
-            squares = np.nansum((values - state[_MEAN][:, None]) ** 2, axis=1)
-            return {"squares": squares, "finer": _finer(values, state[_PLACES]).astype(np.int64)}
+            squares = [np.nansum((values[lines] - state[_MEAN][lines, None]) ** 2, axis=1) for lines in some]
+            finer = [_finer(values[lines], state[_PLACES][lines]) for lines in some]
+            return {"squares": np.concatenate(squares), "finer": np.concatenate(finer).astype(np.int64)}
         return {"below": count_below(ordered, state[POINTS])}
 
     def fit(self, fitted: State, total: Total) -> State:

@@ -60,7 +60,8 @@ class Cdm(ABC):
                 cause = f"It lacks {listing(lacking)}."
                 raise StudyError(Problem(f"OMOP table {table}", cause, "Give a table of version 5.3 or 5.4."))
             ids = {name: whole_numbers(batch[name], f"OMOP table {table}, {name}") for name in among}
-            rows = np.flatnonzero(np.all([known[name].get_indexer(ids[name]) >= 0 for name in among], axis=0))
+            places = np.array([known[name].get_indexer(pd.Index(ids[name])) for name in among])
+            rows = np.flatnonzero((places >= 0).all(axis=0))
             count += len(rows)
             check_size(f"What the study needs of the OMOP table {table}", count)
             for own, name in zip(pieces, header, strict=True):
