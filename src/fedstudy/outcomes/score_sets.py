@@ -26,7 +26,7 @@ def measure_sets(outcome: Outcome, name: str, scored: Scored) -> Floats:
     marks = Marks.of(outcome, every, bins=0, shared=True)
     places = marks.places + np.repeat(np.arange(sets) * marks.cells, rows)[:, None]
     cells = np.bincount(places.ravel(), marks.amounts.ravel(), minlength=sets * marks.cells)
-    return metric.of(Counts(cells.reshape(sets, -1), outcome, marks.grid))
+    return metric.of(Counts(np.asarray(cells, np.float64).reshape(sets, -1), outcome, marks.grid))
 
 
 def _histograms(outcome: Outcome, first: Scored, scores: Floats) -> Counts:
@@ -45,4 +45,4 @@ def _histograms(outcome: Outcome, first: Scored, scores: Floats) -> Counts:
     weights = ((entries.weights * (entries.sides == side)).sum(axis=0) for side in (0, 1))
     sides = (np.bincount(bins.ravel(), own.take(order).ravel(), grid.size) for own in weights)
     cells = np.hstack([np.zeros((sets, outcome.sums)), *(side.reshape(sets, -1) for side in sides)])
-    return Counts(cells, outcome, grid.reshape(scores.shape))
+    return Counts(np.asarray(cells, np.float64), outcome, grid.reshape(scores.shape))

@@ -64,4 +64,4 @@ def _is_a_measure(cells: Cells) -> bool:
         return False
     values = cells.plain.values
     gaps, ones, zeros = (np.count_nonzero(each) for each in (np.isnan(values), values == 1, values == 0))
-    return gaps < _LEAST_BLANKS or len(values) - gaps - ones - zeros > _MOST_OTHERS * ones
+    return bool(gaps < _LEAST_BLANKS or len(values) - gaps - ones - zeros > _MOST_OTHERS * ones)

@@ -122,7 +122,7 @@ def is_clear(plain: Plain, given: str | None, usual: str | None) -> bool:
     if plain.mark is None or given:
         return plain.mark in (None, given)
     hundreds = 0 if plain.sure else np.count_nonzero(plain.values[np.abs(plain.values) >= 100] % 1 == 0)
-    return plain.mark == usual and hundreds < _FEW_HUNDREDS
+    return plain.mark == usual and bool(hundreds < _FEW_HUNDREDS)
 
 
 def read_numbers(cells: Cells, used: Mask, given: str | None, usual: str | None) -> tuple[Floats, dict[Flaw, Mask]]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import ndtr, ndtri, stdtr, stdtrit
@@ -54,7 +54,8 @@ def coefficient(estimand: Estimand, value: float, error: float, ratio: Ratio | N
     value = np.nan if estimand.obstacle else value
     error = np.nan if estimand.obstacle or estimand.doubt else error
     tested = np.nan if estimand.kind == "extra" else error
-    reach = tail = np.nan
+    reach: Any = np.nan
+    tail: Any = np.nan
     if not math.isnan(tested):
         with np.errstate(divide="ignore", invalid="ignore"):
             distance = -np.abs(np.divide(value, tested))

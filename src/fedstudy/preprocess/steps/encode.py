@@ -18,7 +18,7 @@ def widths(schema: Schema, settings: Preprocess) -> list[int]:
     """Returns the number of inputs that each column becomes."""
     coded = schema.outcome.outputs if settings.encode == "target" else 1
     levels = np.diff(schema.level_starts)
-    return np.where(levels, levels if settings.encode == "onehot" else coded, 1).tolist()
+    return list(np.where(levels, levels if settings.encode == "onehot" else coded, 1).tolist())
 
 
 def one_hot(schema: Schema, settings: Preprocess) -> Mask:

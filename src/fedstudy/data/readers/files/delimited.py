@@ -113,7 +113,7 @@ def _as_utf8(path: Path, encoding: str) -> bytearray:
         with path.open(encoding=encoding) as file:
             while piece := file.read(_PIECE).encode():
                 text += piece
-                rows += np.count_nonzero(np.frombuffer(piece, np.uint8) == ord("\n"))
+                rows += int(np.count_nonzero(np.frombuffer(piece, np.uint8) == ord("\n")))
                 layout.check_size(path.name, rows=rows - TOP_ROWS, so_far=True)
                 if len(text) - len(piece) <= 2 * _MAX_LINE < len(text):
                     _check_start(path.name, bytes(text))
