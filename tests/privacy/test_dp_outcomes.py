@@ -88,7 +88,8 @@ def test_another_time_alone_draws_other_batches(tmp_path):
 def test_a_private_network_learns(tmp_path, kind, expected):
     table = with_outcome(patients({"north": 1_500, "south": 1_000, "west": 700}), kind)
     training = {"rounds": 10, "local_epochs": 2, "batch_size": 64, "learning_rate": 0.003}
-    evaluation = {"test": 0.3, "horizons": [10] if kind == "survival" else None}
+    # One model's calibration depends much on its noise, so several are averaged.
+    evaluation = {"test": 0.3, "seeds": 8, "horizons": [10] if kind == "survival" else None}
     results = train(study_of(tmp_path, kind, table, model={"hidden": None}, training=training, evaluation=evaluation))
     for metric, (low, high) in expected.items():
         assert low < one(results.summary, site="all", metric=metric)["mean"] < high, metric
