@@ -157,6 +157,8 @@ CASES = {
     "classic_tests": step("evaluation.classic_tests", True),
     "final_fit": step("evaluation.final_fit", True),
     "test_sites": step("evaluation.test_sites", None),  # half of the sites
+    "awkward": Case({}),  # with 60 rows a site, they have 20 to 100
+    "awkward_mlp": Case({"model": {"type": "mlp"}, "methods": {"local": {}, "pooled": {}, "fedavg": {}}}),
     "leave_one_out": Case({"evaluation.leave_one_site_out": True, "evaluation.repeats": None}),
     "optimism": Case(
         {"evaluation.test": 0, "evaluation.bootstraps": 10, "evaluation.repeats": None, "methods": {"exact": {}}}
@@ -189,8 +191,8 @@ def generated_outcome(kind, score, rng):
     return {"outcome": labels}, {"outcome": "ordinal" if kind == "ordinal" else "class", "classes": classes}
 
 
-def generated_table(size, outcome, rng):
-    """Returns the columns, and the study's [data]."""
+def generated_table(size, outcome, rng, awkward=False):
+    """Returns the columns, and the study's [data]. `awkward` sites differ fivefold in size, and have rare events."""
     cells, declared, score = {}, {}, np.zeros(size.rows)
     for at in range(size.columns):
         values, gaps = rng.normal(size=size.rows), rng.random(size.rows) < 0.03
@@ -203,8 +205,11 @@ def generated_table(size, outcome, rng):
             codes = np.digitize(values, np.quantile(values, np.arange(1, len(levels)) / len(levels)))
             cells[f"x{at}"] = pyarrow.array(levels).take(pyarrow.array(codes, mask=gaps))
             declared[f"x{at}"] = {"type": "category", "levels": levels}
-    outcomes, keys = generated_outcome(outcome, score, rng)
+    outcomes, keys = generated_outcome(outcome, score - 2.5 * awkward, rng)
     cells |= outcomes | {"hospital": np.arange(size.rows) % size.sites + 1}
+    if awkward:
+        ends = rng.uniform(1, 5, size.sites).cumsum()
+        cells["hospital"] = np.searchsorted(ends / ends[-1] * size.rows, np.arange(size.rows), "right") + 1
     return cells, {"label": "outcome", **keys, "columns": declared}
 
 
@@ -254,7 +259,7 @@ def generated_cdm(cells, rng):
 
 def write_study(folder, name, size):
     case, rng = CASES[name], np.random.default_rng(0)
-    cells, data = generated_table(size, case.outcome, rng)
+    cells, data = generated_table(size, case.outcome, rng, name.startswith("awkward"))
     if "data.patient" in case.keys:  # each has two rows at one site
         cells["patient"] = np.arange(size.rows) // (2 * size.sites) * size.sites + cells["hospital"]
         cells["admitted"] = np.datetime64("2020-01-01") + rng.integers(0, 1_000, size.rows)

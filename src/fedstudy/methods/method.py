@@ -4,9 +4,9 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 from pydantic import Field, SerializeAsAny
 
@@ -35,6 +35,7 @@ from fedstudy.problems import Problem, RunError, listing
 from fedstudy.seeds import generator
 
 # The site name for figures over every site.
+_Held = TypeVar("_Held")
 ALL = "all"
 POOL = "pooled"
 _WORK_A_TRIP = 10**9  # weights times the rows that pass through them
@@ -290,6 +291,9 @@ class Arm(Recipe):
         return self.model_copy(update={"screened": screened})
 
     def pipeline(self, schema: Schema) -> Pipeline:
+        return _pipeline_of(_Itself(self), _Itself(schema))
+
+    def new_pipeline(self, schema: Schema) -> Pipeline:
         pipeline, moments, least = super().pipeline(schema), 0, 0
         if self.method.takes_totals:
             least = 0 if self.is_given else self.model.least_for_gradients(pipeline)
@@ -303,6 +307,25 @@ class Arm(Recipe):
     def takes_totals(self) -> bool:
         """Whether sites add to totals for it: to train, to judge a candidate, or for a pooled model's threshold."""
         return self.method.takes_totals or bool(self.stage) or (self.method.is_pooled and self.threshold == "youden")
+
+
+class _Itself(Generic[_Held]):
+    """Makes settings a key by their identity. They never change, and comparing them is slow."""
+
+    def __init__(self, held: _Held) -> None:
+        self.held = held
+
+    def __hash__(self) -> int:
+        return id(self.held)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Itself) and other.held is self.held
+
+
+@lru_cache(maxsize=32)
+def _pipeline_of(arm: _Itself[Arm], schema: _Itself[Schema]) -> Pipeline:
+    """Every site needs it for every task, and at a small site it would take as long to make as the task does."""
+    return arm.held.new_pipeline(schema.held)
 
 
 class _Preprocessing(Message):

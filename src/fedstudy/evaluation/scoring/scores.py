@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import chain
 from typing import ClassVar, Self
 
 import numpy as np
 
 from fedstudy.arrays import Array, Floats, Ints, State, ratio
+from fedstudy.cores import cached_property
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part
 from fedstudy.evaluation.cohort.withholding import Withheld, withheld_at
