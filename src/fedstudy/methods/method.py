@@ -35,10 +35,10 @@ from fedstudy.problems import Problem, RunError, listing
 from fedstudy.seeds import generator
 
 # The site name for figures over every site.
-_Held = TypeVar("_Held")
 ALL = "all"
 POOL = "pooled"
 _WORK_A_TRIP = 10**9  # weights times the rows that pass through them
+_Held = TypeVar("_Held")
 
 # A method's part in the comparisons. Of two arms, the one whose role comes first here is judged against the other.
 Role = Literal["federated", "transfer", "pooled", "local", "updated", "given", "majority"]

@@ -17,9 +17,9 @@ from fedstudy.arrays import Array, Floats, State, ratio
 from fedstudy.codes import code
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part
-from fedstudy.evaluation.scoring.scores import defined_mean, scored_rows
+from fedstudy.evaluation.scoring.scores import by_trial, defined_mean
 from fedstudy.federation.site import Site
-from fedstudy.federation.task import Task
+from fedstudy.federation.task import NotFiniteError, Task
 from fedstudy.federation.trips.strands import together
 from fedstudy.federation.wire import Message
 from fedstudy.methods.alone import Alone, TrainAlone, release, train_alone
@@ -39,6 +39,7 @@ from fedstudy.problems import Problem, counted
 TUNING = "tuning_"  # goes before the parts' names in the history
 _BASE_SHARE = 0.7  # the base model's share of the progress bar
 _OF_CLASSES = "f1_macro"
+_WEIGHTS_A_TASK = 1_000_000  # every site rates every copy, so small ones are sent together
 _EQUAL = (
     "In some or all trials no site has {} validation patients whose outcomes can judge the copies, so their votes are "
     "equal."
@@ -46,10 +47,12 @@ _EQUAL = (
 
 
 class Rating(Message):
-    scores: Array  # [trial]; NaN with too few validation patients
+    scores: Array  # [trial, copy]; NaN with too few validation patients
 
 
 class RateCopy(Task[Rating]):
+    """Scores each of the predictor's copies by itself."""
+
     release: ClassVar = "summary"
     leaves: ClassVar = "each copy's macro F1, C-index or error on its validation patients, if it has enough"
 
@@ -63,14 +66,20 @@ class RateCopy(Task[Rating]):
 
     def run(self, site: Site) -> Rating:
         arm, outcome = site.arm(self.arm, Arm), site.schema.outcome
-        each = zip(scored_rows(site, arm, self.trials, self.predictor, Part.VALIDATION), self.trials, strict=True)
-        scored = [rows._replace(values=_without_extremes(site, trial, arm.rules.min_count)) for rows, trial in each]
-        scores = [outcome.score(vote_metric(outcome), rows) for rows in scored]
+        inputs = arm.pipeline(site.schema).inputs(site, self.predictor.preprocessing, self.trials, Part.VALIDATION)
+        values = [_without_extremes(site, trial, arm.rules.min_count) for trial in self.trials]
+        scores = np.empty((len(self.trials), len(self.predictor.copies)))
+        for place, weights in enumerate(self.predictor.copies):
+            copy = Predictor(preprocessing=self.predictor.preprocessing, weights=weights)
+            if not np.isfinite(logits := copy.logits(arm.model, inputs, site.place)).all():
+                raise NotFiniteError
+            each = zip(by_trial(logits, inputs, copy.bars(arm.threshold)), values, strict=True)
+            scores[:, place] = [outcome.score(vote_metric(outcome), rows._replace(values=own)) for rows, own in each]
         # Any other metric reads each patient's score, and so would show the few who have an event or a rare value.
         least = 1 if vote_metric(outcome) == _OF_CLASSES else arm.rules.min_count
         judges = (site.rows(trial, Part.VALIDATION) for trial in self.trials)
         enough = [are_enough(rows, outcome, arm.rules.min_rows, least) for rows in judges]
-        return Rating(scores=np.where(enough, scores, np.nan))
+        return Rating(scores=np.where(np.array(enough)[:, None], scores, np.nan))
 
 
 def _without_extremes(site: Site, trial: Trial, least: int) -> Floats | None:
@@ -147,7 +156,8 @@ class Ensemble(Alone):
         base, earlier = self._base(run), run.earlier
         assert base.shared
         preprocessing, copies = base.shared.preprocessing, dict(earlier.copies) if earlier else {}
-        joining = [site for site in sorted(run.sites, key=code) if code(site) not in map(code, copies)]
+        known = set(map(code, copies))
+        joining = [site for site in sorted(run.sites, key=code) if code(site) not in known]
         tuning = replace(run, advance=lambda done: run.advance(_BASE_SHARE + done * (1 - _BASE_SHARE)))
         tuned = train_alone(tuning, joining, Borrowed(predictor=base.shared, freeze=self.freeze, everyones=not earlier))
         copies |= {site: predictor.weights for site, predictor in release(run, tuned).items()}
@@ -184,11 +194,13 @@ class Ensemble(Alone):
 
     def _rated(self, run: Run, preprocessing: State, copies: list[State]) -> State:
         """Returns each site's scores [trial, copy]."""
-        predictors = (Predictor(preprocessing=preprocessing, weights=copy) for copy in copies)
+        step = max(_WEIGHTS_A_TASK // sum(array.size for array in copies[0].values()), 1)
+        some = (copies[at : at + step] for at in range(0, len(copies), step))
+        predictors = (Predictor(preprocessing=preprocessing, weights={}, copies=own) for own in some)
         tasks = (RateCopy(arm=run.arm.name, trials=run.trials, predictor=predictor) for predictor in predictors)
         asking = (partial(run.federation.ask, dict.fromkeys(run.sites, task)) for task in tasks)
         replies = together(run.federation, asking, at_once=run.rounds_a_trip)
-        return {site: np.column_stack([reply[site].scores for reply in replies]) for site in replies[0]}
+        return {site: np.hstack([reply[site].scores for reply in replies]) for site in replies[0]}
 
     def problems(self, model: Model, training_sites: list[str] | None) -> Iterator[Problem]:
         return freeze_problems(model, self.freeze)
