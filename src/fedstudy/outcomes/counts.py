@@ -137,7 +137,7 @@ class Layout(ABC):
 
 @cache
 def _bin_centres(bins: int) -> Floats:
-    return np.sinh(((np.arange(bins) + 0.5) / bins * 2 - 1) * _REACH)
+    return np.asarray(np.sinh(((np.arange(bins) + 0.5) / bins * 2 - 1) * _REACH))
 
 
 def shared_bins(odds: Floats, bins: int) -> Ints:

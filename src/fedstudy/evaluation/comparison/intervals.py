@@ -52,7 +52,7 @@ class Evidence:
 
         at = list(map(outcome.place_of, metrics))
         values, bases = scores.values.T[at], np.array(list(map(basis, metrics)), dtype=np.float64)
-        bounded = np.isfinite([outcome.metrics[metric].bounds for metric in metrics]).all(axis=1)
+        bounded = np.array([all(map(math.isfinite, outcome.metrics[metric].bounds)) for metric in metrics])
         sizes, deviations = np.broadcast_to(scores.sizes, values.shape), _deviations(scores.summed, at)
         return cls(values, sizes, bases, redrawn, deviations, bounded, None, outcome.bootstraps)
 
@@ -157,15 +157,14 @@ def estimates(sites: Sequence[Evidence], repeats: Ints) -> list[Estimate]:
         variance, spread = variance + beyond, spread + beyond**2 / freedom
     # Satterthwaite's rule.
     freedom = np.where(spread > 0, ratio(variance**2, spread), np.maximum(basis - 1, 1))
-    tests = {name: used[[site.test == name for site in sites]].any(axis=0) for name in ("influence", "bootstrap")}
+    by_test = {name: used[[site.test == name for site in sites]].sum(axis=0) for name in ("influence", "bootstrap")}
+    tests = [" + ".join(name for name, own in by_test.items() if own[at]) for at in range(len(means))]
     alone = sites[0].deviations if len(sites) == 1 and sites[0].test == "bootstrap" else None
     ends = [None] * len(means) if alone is None else list(map(tuple, _percentiles(alone).tolist()))
     figures = np.transpose([mean, np.sqrt(variance), freedom, basis, np.sqrt(_variance(means))]).tolist()
     return [
-        Estimate(means[at])
-        if math.isnan(own[0])
-        else Estimate(means[at], *own[:4], " + ".join(name for name in tests if tests[name][at]), own[4], ends[at])
-        for at, own in enumerate(figures)
+        Estimate(own) if math.isnan(centre) else Estimate(own, centre, error, free, patients, test, sd, percentiles)
+        for own, (centre, error, free, patients, sd), test, percentiles in zip(means, figures, tests, ends, strict=True)
     ]
 
 

@@ -139,7 +139,7 @@ class CountScores(OfScores):
         least = max(site.limits.min_count, 1 if self.is_result else rules.min_count)
         merging = self.edges is None and least > 1
         patients = [site.rows(trial, self.part).patients for trial in trials] if merging else []
-        crowds = [crowd_of(outcome, own, least) for own in patients] or [None] * len(trials)
+        crowds = [crowd_of(outcome, patients[place], least) if merging else None for place in range(len(trials))]
 
         def marked(held: Held) -> list[Marks]:
             predictor = opened(site, held)

@@ -322,8 +322,8 @@ class Regression(Designed):
             return states
         new, own = SiteIntercepts.of(states).in_use()
         # A saved model has only a new site's intercept, and a site's own model only one.
-        is_new = place is None or "offsets" not in states
-        intercept = new[..., None] if is_new else own[..., [place if own.shape[-1] > 1 else 0]]
+        at = place if place and own.shape[-1] > 1 else 0
+        intercept = new[..., None] if place is None or "offsets" not in states else own[..., [at]]
         parameters = np.concatenate([intercept, states["parameters"][..., own.shape[-1] :]], axis=-1)
         rest = {name: array for name, array in states.items() if name != "offsets"}
         return rest | {"parameters": parameters, "site_shares": np.ones((len(parameters), 1))}

@@ -88,7 +88,8 @@ def blocks(layout: PredictorLayout, state: State, rows: Rows, streams: Streams, 
     """
     schema, plan = layout.schema, ImputationPlan.find(state)
     units = Units.find(state) or Units(state["fill"], np.ones(len(layout.columns)))
-    for place, places in rows_of_each(rows.sites) or [(None, np.arange(0))]:
+    each: list[tuple[int | None, Ints]] = [*rows_of_each(rows.sites)] or [(None, rows.sites)]
+    for place, places in each:
         own = rows.take(places)
         outcome = amounts(schema.outcome, state, own)
         hazards = outcome[:, : cause_count(schema.outcome)]
