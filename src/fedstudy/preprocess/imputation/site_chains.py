@@ -85,7 +85,7 @@ class Chains:
         some.matrices, some._intercepts = self.matrices[:, rows], self._intercepts
         some.values = {at: values[:, rows] for at, values in self.values.items()}
         for at in [at for at, gaps in some._open.items() if gaps.any()] * _LATER_SWEEPS:
-            some._draw(at, some._linear(at))
+            some._draw(at, some._linear(at) if some.block.repeats else some._linear_in_gaps(at))
         self.matrices[:, rows] = some.matrices
         for at, values in some.values.items():
             self.values[at][:, rows] = values
@@ -120,6 +120,13 @@ class Chains:
 
     def _linear(self, at: int) -> Floats:
         return self._as_predictors(at, self._matrices_for(at) @ self.models.parameters[at].chain_slopes)
+
+    def _linear_in_gaps(self, at: int) -> Floats:
+        """Leaves the other rows at 0. A draw needs those only for a patient's other records."""
+        slopes, gaps = self.models.parameters[at].chain_slopes, self._open[at]
+        linear = np.zeros((*self.matrices.shape[:2], slopes.shape[-1]))
+        linear[:, gaps] = self._matrices_for(at)[:, gaps] @ slopes
+        return linear
 
     def _truth(self, at: int) -> Floats:
         return self.models.families[at].truth(self.block.matrix[:, self.models.layout.own[at]])
@@ -169,13 +176,14 @@ class Chains:
         block, own, family = self.block, self.models.parameters[at], self.models.families[at]
         rng, logits, variance = block.rng("multipliers", at, number), family.logits, own.chain_variance.mean()
         active, intercept = self.models.plan.active[at], self._intercepts[at].mean(axis=0)
-        predictors = self._as_predictors(at, self._matrices_for(at)[..., active])
-        means = family.means(predictors @ own.chain_slopes[:, active].mean(axis=0) + intercept)
+        # The active predictors are picked from the products, since picking them from every chain's rows is slow.
+        predictors = self._as_predictors(at, self._matrices_for(at))
+        means = family.means(predictors @ (own.chain_slopes.mean(axis=0) * active[:, None]) + intercept)
         residuals = (self._truth(at) - means) * rows[:, None]
         multipliers = 1 + rng.standard_normal((len(means), len(block.firsts)))[:, block.patients, None]
-        gradients = (predictors.mT @ (residuals * multipliers)).reshape(len(means), -1) / variance
+        gradients = (predictors.mT @ (residuals * multipliers))[:, active].reshape(len(means), -1) / variance
         weights = weights * rows
-        hessian = family.information(self.mixed(predictors), self.mixed(means), weights) / variance
+        hessian = family.information(self.mixed(predictors)[:, active], self.mixed(means), weights) / variance
 
         prior = family.prior_precision / own.site_variance.mean()
         noise = rng.standard_normal((len(means), logits)) @ np.linalg.cholesky(prior).T
