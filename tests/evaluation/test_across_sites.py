@@ -1,5 +1,7 @@
 """Leaving one site out, the spread between sites, chosen thresholds and decision curves."""
 
+from itertools import combinations
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -14,6 +16,7 @@ import fedstudy
 from fedstudy.evaluation.comparison.intervals import Estimate
 from fedstudy.evaluation.comparison.random_effects import RandomEffects
 from fedstudy.evaluation.comparison.spread import spread
+from fedstudy.evaluation.scoring import borrowed_models
 
 SIZES = {"east": 150, "north": 200, "south": 120, "west": 90}
 SIMPLE = {
@@ -49,6 +52,21 @@ def test_each_site_is_tested_whole_on_a_fit_without_it(left_out, site):
         )
     alone = [roc_auc_score(truth, risks(own, tested)) for _, own in others.groupby("hospital")]
     assert one(results.metrics, method="local", site=site, metric="auroc")["value"] == pytest.approx(np.mean(alone))
+
+
+@pytest.mark.slow
+def test_among_many_models_a_site_is_scored_with_some_and_never_with_its_own(tmp_path, monkeypatch):
+    monkeypatch.setattr(borrowed_models, "LEAST_MODELS", 2)
+    monkeypatch.setattr(borrowed_models, "VISITS", 1)
+    table = patients(dict.fromkeys("abcde", 120), gaps=0)
+    evaluation = {"repeats": 1, "leave_one_site_out": True}
+    results = train(write_study(tmp_path, table, methods={"local": {}}, evaluation=evaluation, **SIMPLE))
+    sites = dict(iter(table.groupby("hospital")))
+    for site, tested in sites.items():
+        others = [own for name, own in sites.items() if name != site]
+        alone = [roc_auc_score(tested["outcome"] == "yes", risks(own, tested)) for own in others]
+        found = one(results.metrics, method="local", site=site, metric="auroc")["value"]
+        assert np.isclose(found, np.mean(list(combinations(alone, 2)), axis=1)).any()
 
 
 def test_the_saved_fit_has_every_training_site_and_the_spread_is_reported(left_out):
