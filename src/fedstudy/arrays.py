@@ -20,27 +20,19 @@ def _put_array(array: NDArray[Any], info: SerializationInfo) -> str:
     arrays = info.context
     assert isinstance(arrays, dict)
     name = str(len(arrays))
-    arrays[name] = np.asarray(array)
+    # safetensors writes the buffer as it lies in memory.
+    arrays[name] = np.asarray(array, order="C")
     return name
 
 
-def _get_view(value: Any, info: ValidationInfo) -> NDArray[Any]:
+def _get_array(value: Any, info: ValidationInfo) -> NDArray[Any]:
     array = info.context.get(value) if info.context and isinstance(value, str) else value
     if not isinstance(array, np.ndarray):
         raise ValueError("not an array")
     return array
 
 
-def _get_array(value: Any, info: ValidationInfo) -> NDArray[Any]:
-    array = _get_view(value, info)
-    if info.context and array is not value and not array.flags.owndata:
-        array = info.context[value] = array.copy()
-    return array
-
-
 Array = Annotated[NDArray[Any], PlainValidator(_get_array), PlainSerializer(_put_array)]
-# An array that is read where it lies in the message's bytes, and cannot be written. It suits a message in a message.
-View = Annotated[NDArray[Any], PlainValidator(_get_view), PlainSerializer(_put_array)]
 
 # Weights, counts or statistics by name. In a message, the first axis is the trial.
 State = dict[str, Array]

@@ -1,5 +1,6 @@
 import hashlib
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -12,7 +13,6 @@ from fedstudy.federation.failure import Failure
 from fedstudy.federation.store import Store
 from fedstudy.federation.task import Sums
 from fedstudy.federation.wire import WireError, as_array, decode, encode, hashed
-from fedstudy.version import VERSION
 
 DTYPES = st.sampled_from(["float32", "float64", "int64", "uint64", "int8", "bool"])
 STATES = st.dictionaries(st.text(), arrays.arrays(DTYPES, arrays.array_shapes(min_dims=0, min_side=0)), max_size=4)
@@ -29,30 +29,18 @@ def test_arrays_arrive_bit_for_bit_however_they_lie_in_memory(state):
         assert arrived[name].flags.writeable and arrived[name].flags.aligned
 
 
-def test_a_message_is_the_very_file_that_the_safetensors_library_writes():
-    kinds = ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", ">f8"]
-    state = {f"{kind} {shape}": np.full(shape, 3, kind) for kind in kinds for shape in [(), (0, 2), (3, 1)]}
-    content = encode(message := Sums(arrays=state))
-    assert content == safetensors.numpy.save(safetensors.numpy.load(content), metadata={"fedstudy": VERSION})
-    assert as_array(message).tobytes() == content
-    assert hashed(message, before=b"a") == hashlib.sha256(b"a" + content).hexdigest()
-
-
-@pytest.mark.parametrize(
-    ("shape", "offsets"),
-    [([2], [0, 8]), ([-1], [0, 16]), ([1], [0, 16]), ([1], [8, 16]), ([3], [0, 24]), ([0], [16, 0])],
-)
-def test_an_array_must_fill_its_own_bytes_and_no_others(shape, offsets):
-    def with_first(shape, offsets):
-        content = encode(Sums(arrays={"a": np.zeros(2)}))
-        end = 8 + int.from_bytes(content[:8], "little")
-        first = {"dtype": "F64", "shape": shape, "data_offsets": offsets}
-        header = json.dumps(json.loads(content[8:end]) | {"0": first}).encode()
-        return len(header).to_bytes(8, "little") + header + content[end:]
-
-    assert decode(with_first([2], [0, 16]), [Sums]).arrays["a"].tolist() == [0, 0]
-    with pytest.raises(WireError):
-        decode(with_first(shape, offsets), [Sums])
+def test_a_large_message_of_another_kind_is_refused_without_a_copy():
+    inner = as_array(message := Sums(arrays={"a": np.arange(100_000.0)}))
+    tracemalloc.start()
+    with pytest.raises(WireError, match="not of an accepted kind"):
+        decode(inner, [Failure])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 100_000 and decode(inner, [Sums]).arrays["a"][-1] == 99_999
+    assert hashed(message, before=b"a") == hashlib.sha256(b"a" + inner.tobytes()).hexdigest()
+    for damaged in (inner[:-1], inner[1:], np.zeros_like(inner), np.full_like(inner, 255)):
+        with pytest.raises(WireError):
+            decode(damaged, [Sums])
 
 
 @given(st.integers(0, 150))

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from fedstudy.arrays import Array, View
+from fedstudy.arrays import Array
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.federation.coordinator import Coordinator
 from fedstudy.federation.failure import Failure, SiteError, SiteVersionError
@@ -26,7 +26,7 @@ class Request(Message):
     variant: str
     run: Annotated[str, Field(pattern="^([0-9a-f]{32})?$")]  # empty until there is a results folder
     fingerprint: str  # of the site's data when the run began
-    message: View  # the bytes of the task
+    message: Array  # the bytes of the task
     step: tuple[tuple[int, ...], bool] = ((), False)  # how far the variant's selection has come
     limits: Limits = Limits()  # the strictest of the sites' policies, once they have told them
     steady: bool = False  # whether a site tests as many of a rare class in every repeat

@@ -11,8 +11,7 @@ from fedstudy.federation.secure_sum import Greet, Mask, Masker
 from fedstudy.federation.site import Site, SiteData, StudyCopy
 from fedstudy.federation.store import Store
 from fedstudy.federation.task import NotFiniteError, Sums, Task
-from fedstudy.federation.tensors import Content
-from fedstudy.federation.wire import Message, WireError, decode, encode
+from fedstudy.federation.wire import Content, Message, WireError, decode, encode
 
 
 @dataclass(frozen=True, kw_only=True)

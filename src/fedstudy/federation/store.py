@@ -7,7 +7,7 @@ import hashlib
 from pathlib import Path
 from typing import Self
 
-from fedstudy.arrays import View
+from fedstudy.arrays import Array
 from fedstudy.federation.failure import OtherVersionError, RefusedError
 from fedstudy.federation.wire import M, Message, WireError, as_array, decode, encode, other_version
 from fedstudy.files import write_whole
@@ -15,10 +15,10 @@ from fedstudy.files import write_whole
 
 class _Stored(Message):
     digest: str  # of the name and the content, so that a file under another's name is damaged too
-    content: View  # a message's bytes
+    content: Array  # a message's bytes
 
 
-def _digest(name: str, content: View) -> str:
+def _digest(name: str, content: Array) -> str:
     digest = hashlib.sha256(name.encode())
     digest.update(content.data)
     return digest.hexdigest()
@@ -35,7 +35,7 @@ class _Folder:
     def is_damaged(self, name: str) -> bool:
         return self._path(name).exists() and self._whole(name, self._path(name)) is None
 
-    def _whole(self, name: str, path: Path) -> View | None:
+    def _whole(self, name: str, path: Path) -> Array | None:
         if not path.exists():
             return None
         written = path.read_bytes()

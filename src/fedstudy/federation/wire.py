@@ -3,18 +3,21 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
+import safetensors.numpy
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
-from fedstudy.federation.tensors import Content, header_of, pieces_of, tensors_in
 from fedstudy.version import FIRST, VERSION
 
 FORMAT = 1
 _ENVELOPE, _WRITER = "json", "fedstudy"
+_LARGE = 2**16  # bytes, from which a message's kind is read before its arrays are copied
+
+Content = bytes | NDArray[Any]  # a message, or a message inside a message
 
 
 class WireError(Exception):
@@ -28,29 +31,31 @@ class Message(BaseModel):
 M = TypeVar("M", bound=Message)
 
 
-def _pieces(message: Message) -> list[Any]:
+def encode(message: Message) -> bytes:
     arrays: dict[str, NDArray[Any]] = {}
     body = message.model_dump(mode="json", context=arrays)
     envelope = json.dumps({"format": FORMAT, "kind": type(message).__name__, "body": body})
     arrays[_ENVELOPE] = np.frombuffer(envelope.encode(), dtype=np.uint8)
-    return pieces_of(arrays, {_WRITER: VERSION})
-
-
-def encode(message: Message) -> bytes:
-    return b"".join(_pieces(message))
+    return safetensors.numpy.save(arrays, metadata={_WRITER: VERSION})
 
 
 def as_array(message: Message) -> NDArray[np.uint8]:
     """Returns a message's bytes as an array, to go inside another message."""
-    return np.concatenate([np.frombuffer(piece, np.uint8) for piece in _pieces(message)])
+    return np.frombuffer(encode(message), np.uint8)
 
 
 def hashed(message: Message, before: bytes = b"") -> str:
     """Returns the SHA-256 of `before` and the message's bytes, without putting those together."""
     digest = hashlib.sha256(before)
-    for piece in _pieces(message):
-        digest.update(piece)
+    digest.update(encode(message))
     return digest.hexdigest()
+
+
+def _header(content: Content) -> tuple[Any, NDArray[np.uint8]]:
+    """Returns the safetensors header, unchecked, and the bytes after it."""
+    whole = np.frombuffer(content, np.uint8)
+    end = 8 + int.from_bytes(whole[:8].tobytes(), "little")
+    return json.loads(whole[8:end].tobytes()), whole[end:]
 
 
 def other_version(content: bytes) -> str | None:
@@ -59,7 +64,7 @@ def other_version(content: bytes) -> str | None:
     It stands in the safetensors header, so every release can read it whatever becomes of the message's own fields.
     """
     try:
-        found: str = header_of(content)[0].get("__metadata__", {}).get(_WRITER, FIRST)
+        found: str = _header(content)[0].get("__metadata__", {}).get(_WRITER, FIRST)
         # It is shown and logged, so it must be no free text.
         return found if found != VERSION and re.fullmatch(r"[0-9][0-9a-z.+]{0,31}", found) else None
     except (AttributeError, TypeError, ValueError, RecursionError):
@@ -70,12 +75,21 @@ def decode(content: Content, accepted: Iterable[type[M]]) -> M:
     """Returns the message, if it is of an accepted kind. A kind is only ever looked up, never imported."""
     kinds = {kind.__name__: kind for kind in accepted}
     try:
-        arrays = tensors_in(content)
-        envelope = json.loads(arrays.pop(_ENVELOPE).tobytes())
-        if envelope["format"] != FORMAT:
-            raise WireError("it is in another version of the format")
-        if envelope["kind"] not in kinds:
-            raise WireError("it is not of an accepted kind")
+        if len(content) >= _LARGE:
+            header, rest = _header(content)
+            _opened(rest[slice(*header[_ENVELOPE]["data_offsets"])], kinds)
+        arrays = safetensors.numpy.load(content if isinstance(content, bytes) else content.tobytes())
+        envelope = _opened(arrays.pop(_ENVELOPE), kinds)
         return kinds[envelope["kind"]].model_validate(envelope["body"], context=arrays)
-    except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise WireError("it is damaged, or has fields that its kind does not") from error
+
+
+def _opened(text: NDArray[Any], kinds: Container[str]) -> Any:
+    """Returns an envelope, if it is of this format and of one of these kinds."""
+    envelope = json.loads(text.tobytes())
+    if envelope["format"] != FORMAT:
+        raise WireError("it is in another version of the format")
+    if envelope["kind"] not in kinds:
+        raise WireError("it is not of an accepted kind")
+    return envelope

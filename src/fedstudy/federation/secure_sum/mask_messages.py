@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeInt
 
-from fedstudy.arrays import View
+from fedstudy.arrays import Array
 from fedstudy.federation.wire import Message
 
 Hex = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
@@ -22,7 +22,7 @@ class Greeting(Message):
 class Mask(Message):
     """Asks for a task's sums, masked. A site is told each greeting once, and keeps them in the order that they came."""
 
-    task: View  # its bytes
+    task: Array  # its bytes
     attempt: int
     nonce: Hex  # of the site's own greeting
     told: int  # how many greetings it has been told since
@@ -34,5 +34,5 @@ class Masked(Message):
     """A site's numbers in the order of their names, and then a zero that shows whether the masks have cancelled."""
 
     shapes: dict[str, tuple[NonNegativeInt, ...]]
-    low: View  # [limb, number]: 32 bits of each limb
-    high: View  # [limb, number]: the other 16
+    low: Array  # [limb, number]: 32 bits of each limb
+    high: Array  # [limb, number]: the other 16

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from fedstudy.arrays import View
+from fedstudy.arrays import Array
 from fedstudy.federation.wire import Message, WireError, decode, encode
 
 
@@ -12,7 +12,7 @@ class Bundle(Message):
     """Each part is a whole message, which a site checks, answers and logs as if it had come alone."""
 
     # By lane, in the order in which they are to be answered. The requests of one lane work on the same rows.
-    parts: dict[str, View]
+    parts: dict[str, Array]
 
 
 def bundled(parts: Mapping[str, bytes]) -> bytes:
