@@ -4,7 +4,7 @@
 
 FOLDER has a folder of pictures for each class. Each site gets `--images` of them, and trains for one epoch in a round.
 A round is all that lies between two checkpoints: training, the sum, and validation. The first is not timed.
-It needs the extra `dev`, and about 1.3 GB for each site.
+It needs the extra `dev`, and about 2 GB for each site, its share of the hub included.
 """
 
 import argparse

@@ -73,3 +73,16 @@ def test_each_patient_but_those_kept_in_training_is_scored_once_by_a_model_that_
 def test_input_past_a_limit_is_refused():
     printed = output("limits.py", "columns", "columns_for_init", "sites_in_a_column")
     assert all(cause in printed for cause in ("100,001 columns", "30,001 columns", "2,000 sites"))
+
+
+@pytest.mark.slow
+def test_a_round_is_timed_with_masks_and_without(tmp_path):
+    write_tiles(tmp_path, 32)
+    printed = output("masked_round.py", tmp_path, "--sites", 3, "--images", 32, "--name", "test_resnet", "--size", 32)
+    assert all(numbers(printed, f"32 images a site{side}")[1] > 0 for side in (", unmasked", ", masked", ":"))
+
+
+@pytest.mark.slow
+def test_the_cost_of_masks_is_shown_for_a_ring_and_for_every_pair():
+    lines = output("mask_cost.py", "--sites", 8, 100, "--numbers", 20_000).splitlines()
+    assert [line.split()[:3] for line in lines[1:]] == [["8", "7", "6"], ["100", "42", "41"]]

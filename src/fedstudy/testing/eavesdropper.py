@@ -86,9 +86,9 @@ def opened(content: bytes) -> tuple[str, Any]:
 
 def _unmasked(parts: Sequence[dict[str, Any]]) -> State:
     """Adds masked numbers in Python's integers. Each has limbs of 48 bits, with the point in the middle."""
-    limbs = sum(part["low"].astype(object) + (part["high"].astype(object) << 32) for part in parts)
+    limbs: Any = sum(part["low"].astype(object) + (part["high"].astype(object) << 32) for part in parts)
     whole, half = sum(limb << (48 * at) for at, limb in enumerate(limbs)), 1 << (48 * len(limbs) - 1)
-    totals = np.asarray(((whole + half) % (2 * half) - half) / (1 << (24 * len(limbs))), dtype=float)
+    totals = np.asarray(((whole + half) % (2 * half) - half) / (1 << (24 * len(limbs))), dtype=np.float64)
     return named(totals, parts[0]["shapes"])
 
 
