@@ -1,7 +1,7 @@
 """The array types that every layer shares."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import numpy as np
@@ -52,12 +52,6 @@ def ratio(top: NDArray[Any], bottom: NDArray[Any]) -> Floats:
     result.fill(np.nan)
     np.divide(top, bottom, out=result, where=bottom > 0)
     return result
-
-
-def columns_of(table: NDArray[Any]) -> Iterator[NDArray[Any]]:
-    """Yields the columns of [row, column], each side by side in memory. In a wide table they lie far apart."""
-    for start in range(0, table.shape[1], 16):
-        yield from np.ascontiguousarray(table[:, start : start + 16].T)
 
 
 def row_blocks(rows: int) -> list[slice]:
