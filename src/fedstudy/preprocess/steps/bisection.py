@@ -138,7 +138,7 @@ class Bisection(Search):
             cuts = _cuts(lows, highs, origin[line], unit[line]).astype(self.precision).astype(np.float64)
             if not (inside := (lows < cuts) & (cuts < highs)).any():
                 break
-            line, cell, lows, highs, cuts = (part[inside] for part in (line, cell, lows, highs, cuts))
+            line, cell, lows, highs, cuts = line[inside], cell[inside], lows[inside], highs[inside], cuts[inside]
             new = np.full(cells.rows.shape, np.inf)
             new[line, cell] = cuts
             # A point between two empty cells tells nothing.
