@@ -70,7 +70,7 @@ def site_figure(view: View, text: OutcomeText) -> Iterator[Picture]:
             "The funnel is about their mean by random effects, and would hold about 95% of them if they did not differ."
         )
     if lacking := len(view.tested) - len(sites):
-        captions.append(f"There is no result to show for {lacking} of the {len(view.tested)} hospitals.")
+        captions.append(f"There is no result to show for {lacking} of the {len(view.tested):,} hospitals.")
     yield canvas.finished(figure, "hospitals", f"Results at each hospital, for {view.lead}", joined(*captions))
 
 

@@ -66,9 +66,9 @@ class Answers(Section):
         for verdict, words in _AT_SITES.items():
             if own := sites.get(verdict):
                 named = f" ({listing(own, 4)})" * (verdict in ("better", "worse"))
-                clauses.append(f"{words.format(pair[0])} at {len(own)}{named}")
-        clauses += [f"{len(self.withholding)} showed no result"] * bool(self.withholding)
-        return f"Of {len(view.tested)} tested hospitals, against {pair[1]}: {'; '.join(clauses)}."
+                clauses.append(f"{words.format(pair[0])} at {len(own):,}{named}")
+        clauses += [f"{len(self.withholding):,} showed no result"] * bool(self.withholding)
+        return f"Of {len(view.tested):,} tested hospitals, against {pair[1]}: {'; '.join(clauses)}."
 
     def doubts(self) -> tuple[list[str], list[str]]:
         """Returns each kind of doubt once, the gravest first: those that the first screen holds, and the rest."""
