@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -89,3 +91,30 @@ def test_the_sites_say_no_more_of_decimal_places_than_the_sum_does():
 
 def test_fractions_that_cancel_in_the_sum_are_still_found():
     assert passes_of(np.repeat([53.0, 54.25, 54.75, 56.0], [10, 40, 40, 5]))[0] == 54.25
+
+
+@pytest.mark.parametrize("shape", ["normal", "lognormal", "standard_cauchy"])
+def test_looking_ahead_finds_the_same_median_in_fewer_passes(shape, monkeypatch):
+    values = getattr(np.random.default_rng(2), shape)(size=30_000)
+    found, asked = passes_of(values)
+    monkeypatch.setattr(Medians, "halvings_at_once", 1)
+    plainly, all_asked = passes_of(values)
+    assert found == plainly and abs((values < found).sum() - 15_000) < 10
+    assert len(asked) <= 10 < len(all_asked)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_stretch_is_cut_several_times_at_once_only_if_it_is_crowded_and_far_from_the_extremes(seed):
+    rng, earlier, most = np.random.default_rng(seed), np.array([]), 0
+    tied = np.repeat(rng.normal(size=2), rng.integers(200, size=2))
+    values, asked = np.concatenate([rng.lognormal(0, 2, rng.integers(20, 400)), tied]), []
+    median(values, seen=lambda state, total: asked.append(state.get(POINTS)))
+    for points in asked[2:]:
+        new = np.setdiff1d(points, [*earlier, np.inf])
+        for low, high in pairwise([-np.inf, *earlier, np.inf]):
+            parts, within = ((low < new) & (new < high)).sum() + 1, ((low <= values) & (values < high)).sum()
+            assert parts == 1 or within > 8
+            assert parts <= 2 or (within >= 5 * parts and min((values < low).sum(), (values >= high).sum()) >= 5)
+            most = max(most, parts)
+        earlier = np.union1d(earlier, new)
+    assert most > 1

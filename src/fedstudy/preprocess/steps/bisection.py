@@ -6,9 +6,13 @@ no far end, so an extreme is never bounded. Counts add up exactly, so how rows a
 
 Most columns are recorded to a few decimal places, which the digits of their sums show and the sites confirm. Once a
 cell has room for only one such value, the count below a further cut is known already, and is not asked for.
+
+A search may look ahead, and ask in one pass for the cuts that several would make. It does so only in a cell of which
+every part could hold min_count patients, and that has as many beyond each end. It finds the same as it would without.
 """
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, NamedTuple
@@ -53,6 +57,16 @@ class Cells:
         return self.patients > 2 * (min_count - 1)
 
 
+class _Cuts(NamedTuple):
+    """Arrays are [cut]. Each cut parts a stretch from a low to a high, which lies in that cell of that line."""
+
+    line: Ints
+    cell: Ints
+    lows: Floats
+    highs: Floats
+    at: Floats
+
+
 class Ordered(NamedTuple):
     """A site's sorted values, from which it counts in every pass."""
 
@@ -80,6 +94,7 @@ class Search(Step):
 class Bisection(Search):
     sums: ClassVar = "counts of values below round numbers"
     precision: ClassVar[type[np.floating]] = np.float64
+    halvings_at_once: ClassVar[int] = 1
 
     @abstractmethod
     def values(self, state: State, rows: Rows) -> Floats:
@@ -88,7 +103,7 @@ class Bisection(Search):
     @property
     @abstractmethod
     def passes(self) -> int:
-        """The most passes to make. Without a limit, a value that many patients share would be narrowed for ever."""
+        """The most times to cut a line. With no limit, a value that many patients share would be narrowed for ever."""
 
     @abstractmethod
     def wanted(self, cells: Cells) -> Mask:
@@ -132,26 +147,37 @@ class Bisection(Search):
         # These are coarse, and off any round number, so that the last digits of a sum cannot move a cut.
         unit = 2.0 ** np.ceil(np.log2(np.where(varies, sd, 1) * 0.9371))
         origin = np.floor(cells.mean / unit * 8 + 0.4637) * unit / 8
-        for _ in range(self.passes):
-            line, cell = np.nonzero(self.wanted(cells) & cells.divisible(self.min_count) & varies[:, None])
-            lows, highs = cells.lows[line, cell], cells.highs[line, cell]
-            cuts = _cuts(lows, highs, origin[line], unit[line]).astype(self.precision).astype(np.float64)
-            if not (inside := (lows < cuts) & (cuts < highs)).any():
-                break
-            line, cell, lows, highs, cuts = line[inside], cell[inside], lows[inside], highs[inside], cuts[inside]
-            new = np.full(cells.rows.shape, np.inf)
-            new[line, cell] = cuts
-            # A point between two empty cells tells nothing.
-            points = np.hstack([np.where(cells.rows[:, 1:] + cells.rows[:, :-1] > 0, cells.points, np.inf), new])
-            order = np.argsort(points)[:, : np.isfinite(points).sum(axis=1).max()]
-            points = np.take_along_axis(points, order, 1)
-            none_below = _holds_no_tick(lows, cuts, ticks[line])
-            if (none_below | _holds_no_tick(cuts, highs, ticks[line])).all():
-                below = _as_known(cells, order, points, line[none_below], cell[none_below])
-            else:
-                below = total(fitted | {_MEAN: mean, POINTS: points.reshape(*shape, -1)})["below"]
-            cells = Cells(points, below.reshape(mean.size, -1, 2), cells.mean)
-        return self.found(fitted, cells)
+        counted, left = cells, np.where(varies, self.passes, 0)
+        while True:
+            line, cell = np.nonzero(self.wanted(cells) & cells.divisible(self.min_count) & (left > 0)[:, None])
+            cuts = self._cut(line, cell, cells.lows[line, cell], cells.highs[line, cell], origin, unit)
+            if not len(cuts.line):
+                return self.found(fitted, cells)
+            below = _known_below(cuts, cells, counted, ticks)
+            # A line goes on for as long as its counts are known, and the sites are asked once no line can.
+            if (goes_on := ~np.isin(cuts.line, cuts.line[np.isnan(below[:, 0])])).any():
+                cells = _with_points(cells, cuts.line[goes_on], cuts.at[goes_on], below[goes_on])
+                left[np.unique(cuts.line[goes_on])] -= 1
+                continue
+            asked = np.hstack([(one.line, one.at) for one in self._looking_ahead(cuts, cells, left, origin, unit)])
+            points = _with_points(cells, asked[0].astype(np.int64), asked[1], np.zeros((asked.shape[1], 2))).points
+            sums = total(fitted | {_MEAN: mean, POINTS: points.reshape(*shape, -1)})
+            counted = Cells(points, sums["below"].reshape(mean.size, -1, 2), cells.mean)
+
+    def _cut(self, line: Ints, cell: Ints, lows: Floats, highs: Floats, origin: Floats, unit: Floats) -> _Cuts:
+        at = _cuts(lows, highs, origin[line], unit[line]).astype(self.precision).astype(np.float64)
+        return _Cuts(*(part[(lows < at) & (at < highs)] for part in (line, cell, lows, highs, at)))
+
+    def _looking_ahead(self, cuts: _Cuts, cells: Cells, left: Ints, origin: Floats, unit: Floats) -> Iterator[_Cuts]:
+        """Yields these cuts, and then those that may follow them in crowded cells that are far from any extreme."""
+        yield cuts
+        through, everyone = cells.below[..., 1], cells.below[:, -1:, 1]
+        is_inner = np.minimum(through - cells.patients, everyone - through) >= self.min_count
+        for halvings in range(2, self.halvings_at_once + 1):
+            allowed = is_inner & (cells.patients >= 2**halvings * self.min_count) & (left >= halvings)[:, None]
+            line, cell, lows, highs, at = (part[allowed[cuts.line, cuts.cell]] for part in cuts)
+            halves = np.tile(line, 2), np.tile(cell, 2), np.append(lows, at), np.append(at, highs)
+            yield (cuts := self._cut(*halves, origin, unit))
 
 
 def _places(sums: Floats) -> Ints:
@@ -184,12 +210,32 @@ def _holds_no_tick(lows: Floats, highs: Floats, ticks: Floats) -> Mask:
     return np.asarray((before < lows) & (after >= highs) & ((near < lows) | (near >= highs)))
 
 
-def _as_known(cells: Cells, order: Ints, points: Floats, line: Ints, cell: Ints) -> Floats:
-    """Returns `Cells.below` after cuts that part nobody. These cells have all their values above the cut."""
-    at_cuts, everyone = cells.below.copy(), cells.below[:, -1:]
-    at_cuts[line, cell] = np.pad(cells.below, [(0, 0), (1, 0), (0, 0)])[line, cell]
-    below = np.take_along_axis(np.hstack([cells.below[:, :-1], at_cuts]), order[..., None], 1)
-    return np.hstack([np.where(np.isinf(points)[..., None], everyone, below), everyone])
+def _known_below(cuts: _Cuts, cells: Cells, counted: Cells, ticks: Floats) -> Floats:
+    """Returns [cut, (rows, patients)] below each cut, or NaN unless it has been `counted` or can part nobody."""
+    line, cell, lows, highs, at = cuts
+    # Complex numbers are sorted by their real part first, so one search serves every line.
+    lines = np.broadcast_to(np.arange(len(counted.highs))[:, None], counted.highs.shape)
+    keys = np.stack([lines, counted.highs], axis=-1).view(np.complex128).ravel()
+    found = keys.searchsorted(line + 1j * at)
+    below = np.where((keys[found].imag == at)[:, None], counted.below.reshape(-1, 2)[found], np.nan)
+    before = np.where(cell[:, None] > 0, cells.below[line, cell - 1], 0)
+    below = np.where(_holds_no_tick(at, highs, ticks[line])[:, None], cells.below[line, cell], below)
+    return np.where(_holds_no_tick(lows, at, ticks[line])[:, None], before, below)
+
+
+def _with_points(cells: Cells, line: Ints, at: Floats, below: Floats) -> Cells:
+    """Adds points to the lines, with the counts [point, (rows, patients)] below them."""
+    order, everyone = np.argsort(line, kind="stable"), cells.below[:, -1:]
+    line, at, below = line[order], at[order], below[order]
+    place = np.arange(len(line)) - line.searchsorted(line)
+    new = np.full((len(cells.mean), place.max() + 1, 3), np.inf)
+    new[line, place] = np.column_stack([at, below])
+    # A point between two empty cells tells nothing.
+    points = np.hstack([np.where(cells.rows[:, 1:] + cells.rows[:, :-1] > 0, cells.points, np.inf), new[..., 0]])
+    rising = np.argsort(points)[:, : np.isfinite(points).sum(axis=1).max()]
+    points = np.take_along_axis(points, rising, 1)
+    below = np.take_along_axis(np.hstack([cells.below[:, :-1], new[..., 1:]]), rising[..., None], 1)
+    return Cells(points, np.hstack([np.where(np.isinf(points)[..., None], everyone, below), everyone]), cells.mean)
 
 
 def settled(fitted: State) -> State:

@@ -57,6 +57,7 @@ class _Quantiles(Bisection):
 
 class Medians(_Quantiles):
     name = "middle"
+    halvings_at_once = 3
 
     def ranks(self, cells: Cells) -> Floats:
         last = np.maximum(cells.below[:, -1, 0] - 1, 0)
