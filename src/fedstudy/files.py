@@ -122,7 +122,7 @@ def read_table(path: Path, columns: list[str], numbers: list[str]) -> "pd.DataFr
     )
     for name in texts if b"'" in content else ():
         table[name] = table[name].str.removeprefix("'")
-    for name, kind in table.dtypes.items():
-        if name in numbers and kind.kind not in "if":
-            table[name] = pd.to_numeric(table[name])
+    for column, kind in table.dtypes.items():
+        if column in numbers and kind.kind not in "if":
+            table[column] = pd.to_numeric(table[column])
     return table

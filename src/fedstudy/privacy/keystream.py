@@ -30,7 +30,7 @@ def uniforms(keys: Sequence[bytes], count: int) -> Floats:
     # 52 bits make the fraction of a number from 1 to 2. Each result is the middle of one of 2^52 equal cells.
     bits = words >> 12
     bits |= _ONE
-    return np.subtract(bits.view(np.float64), 1 - 2.0**-53, out=bits.view(np.float64))
+    return np.asarray(np.subtract(bits.view(np.float64), 1 - 2.0**-53, out=bits.view(np.float64)))
 
 
 def poisson_draws(keys: Sequence[bytes], patients: int, steps: int) -> Draws:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Ints
 from fedstudy.models.compiler import compiled
+from fedstudy.models.neural.kernels.lanes import cell, prefetch
 
 Codes = NDArray[np.uint16]
 Order = NDArray[np.uint32]
@@ -34,21 +35,6 @@ def _add_lanes(typing: Any, sums: Any, place: Any, lanes: Any) -> Any:
     return types.void(sums, types.intp, lanes), generate
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def _prefetch(typing: Any, array: Any, at: Any) -> Any:
-    """Has the processor start to fetch `array.flat[at]`."""
-
-    def generate(context: Any, builder: Any, signature: Any, given: Any) -> None:
-        address = builder.gep(context.make_array(array)(context, builder, given[0]).data, [given[1]])
-        word, pointer = ir.IntType(32), ir.IntType(8).as_pointer()
-        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
-        prefetch = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
-        # For reading, to be kept in every cache, as data.
-        builder.call(prefetch, [builder.bitcast(address, pointer), word(0), word(3), word(1)])
-
-    return types.void(array, types.intp), generate
-
-
 @compiled
 def histograms_of(spans: Ints, order: Order, codes: Codes, starts: Ints, figures: Floats, scratch: Floats) -> Floats:
     """Returns [node, bin, (gradient, hessian, patients)]. A span is (start, stop, output), and codes are [row, input].
@@ -64,10 +50,10 @@ def histograms_of(spans: Ints, order: Order, codes: Codes, starts: Ints, figures
             for number in range(len(rows)):
                 # A deep node's rows lie far apart, and waiting for each would take longer than adding it.
                 row, later = rows[number], rows[min(number + _AHEAD, len(rows) - 1)]
-                _prefetch(own, later * 3)
-                _prefetch(own, later * 3 + 2)
-                _prefetch(codes, later * inputs + first)
-                _prefetch(codes, later * inputs + last - 1)
+                prefetch(cell(own, (later, 0)))
+                prefetch(cell(own, (later, 2)))
+                prefetch(cell(codes, (later, first)))
+                prefetch(cell(codes, (later, last - 1)))
                 lanes = (own[row, 0], own[row, 1], own[row, 2], 0.0)
                 for at in range(np.uint64(last - first)):
                     _add_lanes(scratch, places[at] + codes[row, np.uint64(first) + at], lanes)

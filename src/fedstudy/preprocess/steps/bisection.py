@@ -166,7 +166,8 @@ class Bisection(Search):
 
     def _cut(self, line: Ints, cell: Ints, lows: Floats, highs: Floats, origin: Floats, unit: Floats) -> _Cuts:
         at = _cuts(lows, highs, origin[line], unit[line]).astype(self.precision).astype(np.float64)
-        return _Cuts(*(part[(lows < at) & (at < highs)] for part in (line, cell, lows, highs, at)))
+        inside = (lows < at) & (at < highs)
+        return _Cuts(line[inside], cell[inside], lows[inside], highs[inside], at[inside])
 
     def _looking_ahead(self, cuts: _Cuts, cells: Cells, left: Ints, origin: Floats, unit: Floats) -> Iterator[_Cuts]:
         """Yields these cuts, and then those that may follow them in crowded cells that are far from any extreme."""

@@ -76,7 +76,7 @@ def load(_: Any, pointer: Any, at: Any) -> Any:
     lanes = _LanesType(pointer.dtype)
 
     def build(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        return builder.load(_address(builder, *given, lanes.vector), align=4)
+        return builder.load(_address(builder, given[0], given[1], lanes.vector), align=4)
 
     return lanes(pointer, types.intp), build
 
