@@ -65,8 +65,11 @@ def one_blas_thread() -> AbstractContextManager[object]:
     return cast(AbstractContextManager[object], _libraries().limit(limits=1, user_api="blas"))
 
 
-class cached_property(functools.cached_property[Done]):
-    """Python 3.11 holds one lock for all instances while it works out the value, so threads would take turns."""
+class cached_property(functools.cached_property[Done]):  # noqa: TID251
+    """Python 3.11 holds one lock for all instances while it works out the value, so threads would take turns.
+
+    A strand that waited for the sites in there would block the others for good.
+    """
 
     def __init__(self, work: Callable[[Any], Done]) -> None:
         super().__init__(work)

@@ -95,7 +95,7 @@ def test_the_other_process_ends_with_a_run_that_is_killed():
 
 COPIES = """
 import os, signal
-from functools import cached_property
+from fedstudy.cores import cached_property
 from fedstudy.cli.shared_drawing import draw_ahead
 from fedstudy.report.canvas import Picture
 

@@ -1,11 +1,12 @@
 """Strands share round trips, and each gets the replies to its own requests."""
 
 import threading
-from functools import cached_property, partial
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
+from fedstudy.cores import cached_property
 from fedstudy.federation.trips.bundle import bundled, unbundled
 from fedstudy.federation.trips.strands import exchange, one_at_a_time, taking, together
 

@@ -4,13 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import compress
 
 import numpy as np
 
 from fedstudy.arrays import Floats, Ints, Mask
 from fedstudy.codes import code, padded_code
+from fedstudy.cores import cached_property
 from fedstudy.data.cells import USUAL_GAPS, Cells, fitting, is_number, number_code, texts_of, zero_twins
 from fedstudy.data.readers.blanks import NO_FOR_YES, blank_may_mean_no
 from fedstudy.data.readers.numbers import DATE, SHEET_ERROR, Flaw, read_numbers

@@ -5,12 +5,12 @@ in the treatment is never filled. Its row is left out, as is a row with a third 
 """
 
 from dataclasses import replace
-from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
 from fedstudy.arrays import Ints, Mask, count_distinct
+from fedstudy.cores import cached_property
 from fedstudy.data.cohort.splits import FINAL_FIT, Trial
 from fedstudy.data.records import Part, Rows
 from fedstudy.effect.effect_keys import EffectKeys

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Self
 
 from fedstudy.arrays import Ints, State
 from fedstudy.codes import code
+from fedstudy.cores import cached_property
 from fedstudy.data.schema import Schema
 from fedstudy.effect.compared import Choices, Reason
 from fedstudy.effect.effect_keys import EFFECT, EffectKeys

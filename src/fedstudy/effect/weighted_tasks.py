@@ -2,13 +2,13 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
 from scipy.special import expit
 
 from fedstudy.arrays import Array, Floats, Ints, State, count_distinct, pick
+from fedstudy.cores import cached_property
 from fedstudy.data.cohort.splits import FINAL_FIT
 from fedstudy.effect.compared import ComparedSite
 from fedstudy.effect.effect_keys import EFFECT

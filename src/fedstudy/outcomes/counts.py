@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache
 from typing import ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 
 from fedstudy.arrays import Floats, Ints, Mask
+from fedstudy.cores import cached_property
 
 OutcomeKind = Literal["class", "survival", "number", "count", "ordinal"]
 

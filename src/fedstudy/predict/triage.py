@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from enum import IntEnum
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedstudy.arrays import Objects, State
+from fedstudy.cores import cached_property
 from fedstudy.data.records import Fault, Parsed
 from fedstudy.data.schema import Column
 from fedstudy.preprocess.fitted import MergedLevels, Scaling

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Ints, Mask, State, digest_of, first_rows
+from fedstudy.cores import cached_property
 from fedstudy.preprocess.images.pixels import Pixels
 
 

@@ -1,10 +1,10 @@
 """What the rows of metrics.csv say of the values behind a mean over trials."""
 
 from collections import Counter
-from functools import cached_property
 
 import pandas as pd
 
+from fedstudy.cores import cached_property
 from fedstudy.methods.method import ALL
 from fedstudy.report.table import rows_of
 from fedstudy.report.words import grouped

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import cached_property
 from typing import ClassVar
 
 import pandas as pd
 
+from fedstudy.cores import cached_property
 from fedstudy.report.canvas import Picture, drawing
 from fedstudy.report.statement import Statement
 from fedstudy.report.view import View

@@ -2,11 +2,11 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import pandas as pd
 
+from fedstudy.cores import cached_property
 from fedstudy.methods.method import ALL
 from fedstudy.report.words import DASH, count, site_name
 from fedstudy.study.study import MEAN

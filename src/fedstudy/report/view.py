@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from copy import copy
 from dataclasses import fields
-from functools import cached_property
 from typing import NamedTuple
 
 import pandas as pd
 
+from fedstudy.cores import cached_property
 from fedstudy.evaluation.comparison.compare import STILL_IMPROVING, Comparison
 from fedstudy.evaluation.comparison.spread import Spread
 from fedstudy.explain.pictures.gallery import PICTURES, galleries

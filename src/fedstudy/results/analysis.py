@@ -1,13 +1,13 @@
 """Turns one variant's scores into estimates and comparisons, for each site, their mean and all rows together."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from itertools import permutations
 from typing import NamedTuple
 
 import numpy as np
 
 from fedstudy.arrays import State
+from fedstudy.cores import cached_property
 from fedstudy.data.records import Part
 from fedstudy.effect.effect_result import EffectResult
 from fedstudy.evaluation.cohort.withholding import Withheld

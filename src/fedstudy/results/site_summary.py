@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import numpy as np
 
 from fedstudy.arrays import Floats, Ints, ratio
 from fedstudy.codes import code
+from fedstudy.cores import cached_property
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part
 from fedstudy.evaluation.cohort.census import Census, Hiding

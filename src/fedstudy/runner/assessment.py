@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 from scipy.special import logit
 
 from fedstudy.arrays import State
+from fedstudy.cores import cached_property
 from fedstudy.data.records import Part
 from fedstudy.evaluation.cohort.filtered_rows import DescribeFiltering
 from fedstudy.evaluation.cohort.withholding import Withheld

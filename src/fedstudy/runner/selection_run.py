@@ -7,11 +7,12 @@ trial would test it in another.
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
-from functools import cache, cached_property, partial
+from functools import cache, partial
 
 import numpy as np
 
 from fedstudy.arrays import Floats
+from fedstudy.cores import cached_property
 from fedstudy.evaluation.scoring.scores import defined_mean
 from fedstudy.federation.task import Federation
 from fedstudy.federation.trips.strands import one_at_a_time, together

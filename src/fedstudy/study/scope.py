@@ -1,10 +1,10 @@
 """Refuses a task that names an arm, trial, method or model outside the study. Simulated sites refuse it too."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from fedstudy.cores import cached_property
 from fedstudy.data.cohort.splits import FINAL_FIT, Trial, bootstrap_trial
 from fedstudy.evaluation.curves.curve_tasks import CurveTask
 from fedstudy.evaluation.evaluation_settings import Explain

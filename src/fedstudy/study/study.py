@@ -4,11 +4,12 @@ import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedstudy.codes import code
+from fedstudy.cores import cached_property
 from fedstudy.data.cohort.simulate import HOLDOUT, Simulate
 from fedstudy.data.conversion import converts
 from fedstudy.data.imaging.originals import Rendering

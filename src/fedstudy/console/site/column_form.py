@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass
-from functools import cached_property
 from math import isfinite
 from typing import Any, Literal, NamedTuple
 
@@ -10,6 +9,7 @@ from fedstudy.codes import code, padded_code
 from fedstudy.console.site.kept_source import KeptSource, Rule
 from fedstudy.console.uploads import in_words
 from fedstudy.console.web import Visit
+from fedstudy.cores import cached_property
 from fedstudy.data.readers.blanks import blank_may_mean_no
 from fedstudy.data.source import UNANSWERED
 from fedstudy.draft.harmonise.proposal import Offered, Target

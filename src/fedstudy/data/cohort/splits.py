@@ -1,7 +1,6 @@
 """Which of a site's patients are trained on, validated on and tested on, in each trial."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from itertools import product
 from typing import Annotated, NamedTuple
 
@@ -11,6 +10,7 @@ from pydantic import Field
 
 from fedstudy.arrays import Ints, Mask
 from fedstudy.codes import code
+from fedstudy.cores import cached_property
 from fedstudy.data.cohort.admission import Cohort
 from fedstudy.data.records import Part, Records, Rows
 from fedstudy.seeds import generator, salted

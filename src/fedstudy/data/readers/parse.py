@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Ints, Mask
 from fedstudy.codes import LAST_ZERO, code
+from fedstudy.cores import cached_property
 from fedstudy.data.cells import USUAL_GAPS, Cells, fitting, is_number, zero_twins
 from fedstudy.data.readers.blanks import blank_may_mean_no
 from fedstudy.data.readers.files.layout import Table, Wanted, check_size, check_unsplit, is_header, rows_named

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
 import pyarrow.compute as pc
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Ints, Mask
 from fedstudy.codes import code, padded_code
+from fedstudy.cores import cached_property
 from fedstudy.data.cells import USUAL_GAPS, Cells, fitting, is_number, number_code, texts_of, zero_twins
 from fedstudy.data.readers.files.layout import rows_named
 from fedstudy.data.readers.numbers import DATE, DATE_FLAW, SHEET_ERROR, SHEET_FLAW, Flaw, is_clear, read_numbers

@@ -1,10 +1,10 @@
 """The two sides of a match, a study's column and a file's, and the entry that is proposed for them."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from fedstudy.codes import code
+from fedstudy.cores import cached_property
 from fedstudy.data.records import Part
 from fedstudy.data.schema import MAX_LEVELS, Column, Schema
 from fedstudy.draft.column_types import Guess, Seen, count_levels, guess_column, is_numeric, with_labels

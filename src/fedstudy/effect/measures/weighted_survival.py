@@ -7,11 +7,11 @@ is that of a weighted Cox regression on the group alone, with one baseline for a
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
 from fedstudy.arrays import Floats, Ints, Mask, State, pick, stack
+from fedstudy.cores import cached_property
 from fedstudy.data.records import Rows
 from fedstudy.effect.measures.comparison import Cells, Comparer, Measure, Observed, contrasts
 from fedstudy.outcomes.survival.survival_outcome import ENTRY, TIME, SurvivalOutcome

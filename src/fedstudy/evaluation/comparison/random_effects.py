@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from scipy.special import ndtr, stdtrit
 
 from fedstudy.arrays import Floats
+from fedstudy.cores import cached_property
 from fedstudy.evaluation.comparison.intervals import ALPHA
 
 _GRID = np.append(0, np.geomspace(1e-4, 1e5, 600))  # of tau, in units of the estimates' own spread

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.special import ndtri
 
 from fedstudy.arrays import Floats, Ints, ratio
+from fedstudy.cores import cached_property
 from fedstudy.federation.state import TypedState
 from fedstudy.outcomes.survival.survival_outcome import ENTRY, FROM_THE_START, TIME
 from fedstudy.preprocess.follow_up.time_grid import ENTRIES, TimeGrid

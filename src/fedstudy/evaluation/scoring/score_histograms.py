@@ -7,13 +7,14 @@ Elsewhere a site's part can be seen, so each first merges its own scores into gr
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import product
 from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
 from fedstudy.arrays import Array, Floats, Ints, Mask, State
+from fedstudy.cores import cached_property
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part
 from fedstudy.evaluation.cohort.withholding import MaskedTotal, Withheld, withheld_at

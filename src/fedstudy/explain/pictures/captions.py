@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from scipy.special import xlogy
 
 from fedstudy.arrays import Floats, Ints
+from fedstudy.cores import cached_property
 from fedstudy.models.predictor import Predictor
 from fedstudy.outcomes.amounts.amount_outcomes import AMOUNT, EXPOSURE, CountOutcome, NumberOutcome
 from fedstudy.outcomes.classes.class_outcome import ClassOutcome

@@ -6,13 +6,11 @@ and together they take as many round trips as the longest would alone.
 """
 
 import threading
-import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Protocol, TypeVar
 
 from fedstudy.federation.task import Federation
@@ -184,7 +182,6 @@ class _Strand:
         if until():
             return
         if not self._stopped:
-            _unlock_cached_properties()
             self.is_ready = until
             self._resting.set()
             self._turn.acquire()
@@ -214,10 +211,3 @@ class _Strand:
 
 
 _running: ContextVar[_Strand | None] = ContextVar("strand", default=None)
-
-
-def _unlock_cached_properties() -> None:
-    """Python 3.11 has one lock for a cached property of all instances, which a strand must not hold as it waits."""
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_code is cached_property.__get__.__code__:
-            frame.f_locals["self"].lock = nullcontext()

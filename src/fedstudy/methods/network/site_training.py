@@ -4,11 +4,12 @@ import hashlib
 import hmac
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
 from fedstudy.arrays import Floats, Ints, Mask, State, ratio
+from fedstudy.cores import cached_property
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Part
 from fedstudy.evaluation.scoring.scores import by_trial, logits_of, scored_rows

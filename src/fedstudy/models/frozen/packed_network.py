@@ -7,7 +7,6 @@ import shutil
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ import safetensors.numpy
 from filelock import FileLock
 
 from fedstudy.arrays import State
+from fedstudy.cores import cached_property
 from fedstudy.data.imaging.cache import MAX_DAYS
 from fedstudy.files import PARTIAL, write_whole
 from fedstudy.problems import Problem, StudyError

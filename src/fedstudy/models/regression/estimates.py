@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import ndtr, ndtri, stdtr, stdtrit
 
 from fedstudy.arrays import Floats
+from fedstudy.cores import cached_property
 from fedstudy.models.model import Coefficient, Ratio, TermKind
 from fedstudy.models.regression.design_matrix import Term
 from fedstudy.models.regression.pooling.rubin import Pooling

@@ -6,12 +6,12 @@ the Hessian that comes from the risk sets' means needs sums by step.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Self
 
 import numpy as np
 
 from fedstudy.arrays import Floats, Ints
+from fedstudy.cores import cached_property
 from fedstudy.preprocess.follow_up.risk_sets import RiskSets
 
 _ROUNDING = 1e-11  # a variance this small beside its sum of squares is none

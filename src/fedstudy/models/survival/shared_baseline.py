@@ -10,12 +10,12 @@ only one in their group with some level. So the sites turn them by a secret rota
 import hashlib
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from functools import cached_property
 from typing import Self
 
 import numpy as np
 
 from fedstudy.arrays import Array, Floats, State
+from fedstudy.cores import cached_property
 from fedstudy.federation.state import TypedState
 from fedstudy.models.regression.derivatives import Derivatives, Point, summed
 from fedstudy.models.summed import TrainingRows

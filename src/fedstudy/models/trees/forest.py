@@ -1,12 +1,12 @@
 """Trees while they grow, in terms of bins, and the fixed-point sums that they grow from."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Self
 
 import numpy as np
 
 from fedstudy.arrays import Array, Floats, State
+from fedstudy.cores import cached_property
 from fedstudy.federation.wire import Message
 from fedstudy.models.losses.loss import Loss
 from fedstudy.models.predictor import Recipe

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 from scipy.special import expit, logit
 
 from fedstudy.arrays import Floats, Ints, Mask, State, count_distinct
+from fedstudy.cores import cached_property
 from fedstudy.outcomes.classes.curves import curves
 from fedstudy.outcomes.concordance import C_INDEX, PAIR_TOTALS, Ranked, c_index, pair_totals
 from fedstudy.outcomes.counts import Counts, Entries, Scored

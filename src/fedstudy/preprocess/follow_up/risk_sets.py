@@ -1,12 +1,12 @@
 """Sums over the rows that are at risk at each time when an event happens, in time proportional to the rows."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Self
 
 import numpy as np
 
 from fedstudy.arrays import Floats, Ints, Mask
+from fedstudy.cores import cached_property
 
 _MANY_CELLS = 50_000  # from here on a sparse product is quicker, for all that it takes to set up
 

@@ -6,11 +6,12 @@ the rules and steps for columns never see them, and a study can be checked befor
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
 from fedstudy.arrays import Floats, Ints, Mask, Objects, State, pick
+from fedstudy.cores import cached_property
 from fedstudy.data.records import Rows
 from fedstudy.preprocess.fitted import Scaling
 from fedstudy.preprocess.images.bag_inputs import EmbeddedBags, LoneImages, evened

@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Ints, Objects
+from fedstudy.cores import cached_property
 from fedstudy.data.imaging.bags import are_bags, unpacked
 from fedstudy.data.imaging.cache import Image, digests, rendered
 from fedstudy.data.imaging.originals import Rendering

@@ -6,12 +6,13 @@ of the last pass are the models that complete the sets.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
 
 from fedstudy.arrays import Mask, State, count_distinct, pick, stack
+from fedstudy.cores import cached_property
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.data.records import Rows
 from fedstudy.federation.limits import Rules

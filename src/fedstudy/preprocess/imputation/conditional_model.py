@@ -9,13 +9,13 @@ in the difference of two gradients. The Hessian only scales the step, so its row
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Self
 
 import numpy as np
 from scipy.special import ndtr
 
 from fedstudy.arrays import Array, Floats, Mask, State
+from fedstudy.cores import cached_property
 from fedstudy.data.schema import Column
 from fedstudy.federation.state import TypedState
 from fedstudy.preprocess.imputation.predictor_layout import outer

@@ -1,12 +1,12 @@
 """The predictors of the imputation models, side by side in one matrix, and the decisions on which each model uses."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
 
 from fedstudy.arrays import Array, Floats, Ints, Mask
+from fedstudy.cores import cached_property
 from fedstudy.data.schema import Column, Schema
 from fedstudy.federation.state import TypedState
 from fedstudy.preprocess.imputation.outcome_predictors import amount_count, cause_count

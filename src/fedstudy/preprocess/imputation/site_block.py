@@ -3,11 +3,12 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
 from fedstudy.arrays import Floats, Ints, Mask, State, rows_of_each
+from fedstudy.cores import cached_property
 from fedstudy.data.records import Rows
 from fedstudy.preprocess.imputation.outcome_predictors import amounts, cause_count
 from fedstudy.preprocess.imputation.predictor_layout import ImputationPlan, PredictorLayout, Units

@@ -1,12 +1,12 @@
 """Finds bin edges for trees, from summed counts below round numbers. Everything is in float32, as scoring is."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Ints, Mask, State
+from fedstudy.cores import cached_property
 from fedstudy.data.records import Rows
 from fedstudy.federation.state import TypedState
 from fedstudy.preprocess.pipeline import Pipeline

@@ -14,12 +14,12 @@ every part could hold min_count patients, and that has as many beyond each end. 
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from fedstudy.arrays import Floats, Ints, Mask, State
+from fedstudy.cores import cached_property
 from fedstudy.data.records import Rows
 from fedstudy.preprocess.step import Step, Total
 

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from functools import cached_property
 
 import numpy as np
 from matplotlib.ticker import PercentFormatter
 
+from fedstudy.cores import cached_property
 from fedstudy.effect.effect_result import POOR_BALANCE
 from fedstudy.outcomes.survival.survival_outcome import SurvivalOutcome
 from fedstudy.report import canvas

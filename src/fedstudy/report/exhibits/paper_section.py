@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cached_property
 from itertools import islice
 
+from fedstudy.cores import cached_property
 from fedstudy.report.canvas import Picture
 from fedstudy.report.exhibits.flow_diagram import flow_diagram
 from fedstudy.report.exhibits.model_figures import model_figures

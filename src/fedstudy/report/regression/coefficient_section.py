@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from functools import cached_property
 from typing import NamedTuple
 
 import pandas as pd
 
+from fedstudy.cores import cached_property
 from fedstudy.methods.method import ALL
 from fedstudy.models.mixed.random_intercepts import is_spread
 from fedstudy.models.model import Ratio

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property
 
+from fedstudy.cores import cached_property
 from fedstudy.files import named_folder
 from fedstudy.models.formula.printed_formula import Formula
 from fedstudy.models.regression.regression import Regression

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from functools import cached_property
 
+from fedstudy.cores import cached_property
 from fedstudy.methods.method import ALL
 from fedstudy.models.mixed.random_intercepts import is_spread
 from fedstudy.report.section import Section

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
 
 import pandas as pd
 
+from fedstudy.cores import cached_property
 from fedstudy.methods.method import ALL
 from fedstudy.outcomes.survival.survival_outcome import SurvivalOutcome
 from fedstudy.report import canvas

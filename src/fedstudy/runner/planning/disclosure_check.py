@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 
 from fedstudy.arrays import State
 from fedstudy.codes import code
+from fedstudy.cores import cached_property
 from fedstudy.data.cohort.splits import FINAL_FIT
 from fedstudy.data.records import Part
 from fedstudy.federation.task import Federation, Sums, Task

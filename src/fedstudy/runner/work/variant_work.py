@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 
+from fedstudy.cores import cached_property
 from fedstudy.explain.pictures.gallery import PICTURES
 from fedstudy.federation.task import Federation
 from fedstudy.federation.trips.strands import together

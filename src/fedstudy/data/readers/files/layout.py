@@ -4,14 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import filterfalse
 
 import numpy as np
 
 from fedstudy.arrays import Ints, Mask
 from fedstudy.codes import code
-from fedstudy.cores import side_by_side
+from fedstudy.cores import cached_property, side_by_side
 from fedstudy.data.cells import MANY_TEXTS, USUAL_GAPS, Cells, is_number
 from fedstudy.problems import Problem, StudyError, counted, listing
 

@@ -1,5 +1,7 @@
 """How the kernels are compiled: sums may be reordered, and NaN still spreads."""
 
+from typing import cast
+
 import numpy as np
 from numba.extending import register_jitable
 from numpy.typing import NDArray
@@ -19,4 +21,4 @@ def compiled(function: Function) -> Function:
 def part(function: Function) -> Function:
     """Marks a function that only compiled ones call. It allocates nothing, so it need not count references."""
     register = register_jitable(fastmath=_FREEDOMS, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)
-    return register(function)
+    return cast(Function, register(function))

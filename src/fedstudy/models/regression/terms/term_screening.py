@@ -7,12 +7,12 @@ Only recorded values are counted, so the decisions hold however gaps are filled.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
 
 from fedstudy.arrays import Floats, Mask, State, count_distinct, pick, stack
+from fedstudy.cores import cached_property
 from fedstudy.data.records import Rows
 from fedstudy.models.regression.design_matrix import Design
 from fedstudy.models.regression.terms.cell_rules import Axis, Crossing

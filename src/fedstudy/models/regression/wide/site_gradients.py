@@ -1,12 +1,12 @@
 """A site's half of one trial's fit from gradients."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Self
 
 import numpy as np
 
 from fedstudy.arrays import Array, Floats, State
+from fedstudy.cores import cached_property
 from fedstudy.data.cohort.splits import CROSS_FIT_GROUPS as FOLDS
 from fedstudy.data.records import Rows
 from fedstudy.federation.state import TypedState

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 
+from fedstudy.cores import cached_property
 from fedstudy.explain.importance import SHAP_ROWS
 from fedstudy.report import canvas
 from fedstudy.report.canvas import GREY, INK, Picture, fitted, write

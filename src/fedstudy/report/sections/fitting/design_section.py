@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any
 
+from fedstudy.cores import cached_property
 from fedstudy.evaluation.comparison.compare import LEAST_FOR_VERDICT
 from fedstudy.methods.method import Arm
 from fedstudy.problems import counted, listing

@@ -1,11 +1,11 @@
 """How well a patient's hospital can be told from their images, and why that matters for the results."""
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from fedstudy.cores import cached_property
 from fedstudy.evaluation.comparison.intervals import ALPHA
 from fedstudy.evaluation.site_signal.appearance import FIGURES
 from fedstudy.evaluation.site_signal.telling_apart import MOST_IMAGES, MOST_PATIENTS
