@@ -50,7 +50,8 @@ class TestOneBoundary:
             return {node.func.id for node in ast.walk(tree) if isinstance(node, ast.Call) and hasattr(node.func, "id")}
 
         makers = {path.name for path in SOURCE.rglob("*.py") if calls(path) & {"Site", "Splits", "Cohort", "deal"}}
-        assert makers == {"simulation.py", "site_data.py", "simulate.py", "admission.py", "splits.py"}
+        simulator = {"simulation.py", "simulate.py", "worker_messages.py"}
+        assert makers == {*simulator, "site_data.py", "admission.py", "splits.py"}
 
     @pytest.mark.slow
     def test_every_method_works_with_its_sites_in_another_process(self, tmp_path):

@@ -136,7 +136,7 @@ def test_incidence_is_the_integral_of_a_causes_hazard_times_survival():
 def test_where_a_sites_part_can_be_seen_it_gathers_its_own_times():
     rows = drawn(600, causes=2, late=True)
     grid = GridSearch(5, outcome_of(2), apart=True).alone([rows]).pick(0)
-    own = rows.take(np.flatnonzero(rows.labels != 1)[:60].tolist() + np.flatnonzero(rows.labels == 1)[:3].tolist())
+    own = rows.take(np.append(np.flatnonzero(rows.labels != 1)[:60], np.flatnonzero(rows.labels == 1)[:3]))
     times = grid.moved(own.labels, own.values, own.patients)[:, 0]
     assert np.isnan(times).tolist() == [False] * 60 + [True] * 3
     for kind in (0, 2):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import fields
-from pathlib import Path
 from typing import IO, Any, Self
 
 import numpy as np
@@ -51,13 +50,13 @@ class SentCohort(Message):
 class OpenVariant(Message):
     """Gives a worker all that it needs for one variant's assignments."""
 
-    document: dict[str, Any]
+    document: str  # as JSON
     study: str  # its hash, which the worker must find too
     variant: str
     cohorts: dict[str, SentCohort]
     undealt: Exclusions
-    folder: Path
-    predictions: Path | None
+    folder: str
+    predictions: str | None
     jobs: int
 
 

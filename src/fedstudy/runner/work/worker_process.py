@@ -1,11 +1,13 @@
 """A worker process. It plans a variant as the run did, and fills the checkpoints of the assignments that it is sent."""
 
+import json
 import os
 import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from importlib import import_module
+from pathlib import Path
 from queue import SimpleQueue
 
 from fedstudy.cores import lent, using_jobs
@@ -48,16 +50,17 @@ def _listen(requests: "SimpleQueue[Message]") -> None:
 
 
 def _opened(request: OpenVariant, progress: Callable[[str, float], None]) -> VariantWork:
-    study = resolve_study(request.document, {})
+    study = resolve_study(json.loads(request.document), {})
     if study.digest() != request.study:
         raise RunError("A file that the study names has changed since the run began.")
     variant = next(variant for variant in study.variants if variant.name == request.variant)
     cohorts = {name: sent.cohort() for name, sent in request.cohorts.items()}
-    sites = Simulation(cohorts, request.undealt, held_out=HeldOut(request.predictions) if request.predictions else None)
+    held_out = HeldOut(Path(request.predictions)) if request.predictions else None
+    sites = Simulation(cohorts, request.undealt, held_out=held_out)
     # They load before it takes an assignment, which the run could finish in that time.
     for library in {library for arm in variant.arms.values() for library in arm.model.libraries}:
         import_module(library)
-    return VariantWork(sites.screen(sites.summarise(variant)), sites, request.folder, progress)
+    return VariantWork(sites.screen(sites.summarise(variant)), sites, Path(request.folder), progress)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ A worker only fills checkpoints. The run still goes through every assignment its
 does when it resumes. So a worker that fails costs only time, and the run then meets the error and tells it.
 """
 
+import json
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -54,7 +55,8 @@ class Workers:
     def share(self, work: VariantWork, assignments: list[Assignment]) -> Iterator[Assignment]:
         """Yields each assignment once: either for the run to do, or after a worker has had it."""
         with self._changed:
-            self._work, self._room = work, min(self._jobs, len(assignments), 1 + _room_for(work)) - 1
+            wanted = min(self._jobs, len(assignments)) - 1
+            self._work, self._room = work, min(wanted, _room_for(work)) if wanted > 0 else 0
             self._queue += assignments
             for place in range(len(self._threads), self._room):
                 self._threads.append(threading.Thread(target=self._keep_busy, args=[place], daemon=True))
@@ -129,13 +131,13 @@ class Workers:
         sites = work.sites
         assert isinstance(sites, Simulation)
         return OpenVariant(
-            document=self._study.document,
+            document=json.dumps(self._study.document, default=str),
             study=self._study.digest(),
             variant=work.summary.variant.name,
             cohorts={name: SentCohort.of(cohort) for name, cohort in sites.cohorts.items()},
             undealt=sites.undealt,
-            folder=work.folder.absolute(),
-            predictions=sites.held_out and sites.held_out.folder.absolute(),
+            folder=str(work.folder.absolute()),
+            predictions=str(sites.held_out.folder.absolute()) if sites.held_out else None,
             jobs=self._jobs,
         )
 
