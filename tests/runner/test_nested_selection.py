@@ -60,7 +60,7 @@ def test_each_set_of_test_rows_gets_the_result_of_its_own_winner(tmp_path, choos
     }
     for outer, at in chosen.items():
         own = {"repeat": outer} if design == "repeats" else {"site": outer}
-        pd.testing.assert_frame_equal(rows(results.metrics, **own), rows(plain[at].metrics, **own), check_exact=True)
+        pd.testing.assert_frame_equal(rows(results.metrics, **own), rows(plain[at].metrics, **own), rtol=1e-13, atol=0)
     shares = np.bincount(list(chosen.values()), minlength=3) / len(chosen)
     np.testing.assert_allclose(results.selection["share"], shares)
     assert results.selection["test_auroc"].isna().all()

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Container, Iterable
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,7 +16,7 @@ from fedstudy.version import FIRST, VERSION
 
 FORMAT = 1
 _ENVELOPE, _WRITER = "json", "fedstudy"
-_LARGE = 2**16  # bytes, from which a message's kind is read before its arrays are copied
+_LARGE = 2**22  # bytes, from which a message's kind is read before its arrays are copied
 
 Content = bytes | NDArray[Any]  # a message, or a message inside a message
 
@@ -73,7 +74,7 @@ def other_version(content: bytes) -> str | None:
 
 def decode(content: Content, accepted: Iterable[type[M]]) -> M:
     """Returns the message, if it is of an accepted kind. A kind is only ever looked up, never imported."""
-    kinds = {kind.__name__: kind for kind in accepted}
+    kinds: dict[str, type[M]] = _by_name(*accepted)
     try:
         if len(content) >= _LARGE:
             header, rest = _header(content)
@@ -83,6 +84,11 @@ def decode(content: Content, accepted: Iterable[type[M]]) -> M:
         return kinds[envelope["kind"]].model_validate(envelope["body"], context=arrays)
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise WireError("it is damaged, or has fields that its kind does not") from error
+
+
+@lru_cache(maxsize=256)
+def _by_name(*kinds: type[Message]) -> dict[str, Any]:
+    return {kind.__name__: kind for kind in kinds}
 
 
 def _opened(text: NDArray[Any], kinds: Container[str]) -> Any:

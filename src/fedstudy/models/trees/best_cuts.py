@@ -24,12 +24,16 @@ def _fit(gradient: float, curvature: float, longest: float) -> float:
 
 
 @compiled
-def _score(left: complex, total: complex, rule: Rule) -> float:
-    """Returns how well the two sides fit, or 0 if one is too light."""
+def _score(left: complex, total: complex, rule: Rule, best: float) -> float:
+    """Returns how well the two sides fit, or 0 if one is too light or they fit clearly worse than `best`."""
     right, l2, longest = total - left, rule.l2, rule.longest_step
     if min(left.imag, right.imag) < rule.lightest:
         return 0.0
-    return _fit(left.real, left.imag + l2, longest) + _fit(right.real, right.imag + l2, longest)
+    ours, theirs = left.imag + l2, right.imag + l2
+    # This spares most cuts the divisions.
+    if left.real * left.real * theirs + right.real * right.real * ours < 0.999_999 * best * ours * theirs:
+        return 0.0
+    return _fit(left.real, ours, longest) + _fit(right.real, theirs, longest)
 
 
 @compiled
@@ -49,10 +53,10 @@ def best_cut(
             left += complex(own[code, 0], own[code, 1])
             if not can_cut[code]:
                 continue
-            score = _score(left, total, rule)
+            score = _score(left, total, rule, best)
             if score > best:
                 best, found = score, (column, code + 1, True, left)
-            score = _score(left - gaps, total, rule) if gaps != 0 else 0.0
+            score = _score(left - gaps, total, rule, best) if gaps != 0 else 0.0
             if score > best:
                 best, found = score, (column, code + 1, False, left - gaps)
     return best - _fit(total.real, total.imag + rule.l2, rule.longest_step), found[0], found[1], found[2], found[3]

@@ -16,7 +16,7 @@ from fedstudy.data.records import Rows
 from fedstudy.models.compiler import compiled
 from fedstudy.models.trees.forest import Forest, TreeSetup
 from fedstudy.models.trees.gradients import Derivatives
-from fedstudy.models.trees.row_loops import INPUTS_AT_ONCE, LANES, add_leaves, histograms_of, in_fixed_point, part_rows
+from fedstudy.models.trees.row_loops import add_leaves, histograms_of, in_fixed_point, part_rows
 
 
 class BinnedRows:
@@ -31,10 +31,8 @@ class BinnedRows:
             or (self._by_input.max(axis=1, initial=0) >= setup.bins.sizes).any()
         ):
             raise ValueError("The edges do not rise, or are of other inputs")
-        self._by_row, self._starts = (
-            np.ascontiguousarray(self._by_input.T),
-            np.append(setup.bins.starts, setup.bins.cells),
-        )
+        self._by_row = np.ascontiguousarray(self._by_input.T)
+        self._starts = np.append(setup.bins.starts, setup.bins.cells)
         self.size = rows.features.size
         self._derivatives = Derivatives(setup, rows)
         self._weights = setup.weights[rows.labels] * setup.unit
@@ -45,8 +43,7 @@ class BinnedRows:
     def histograms(self, forest: Forest, nodes: Ints) -> Floats:
         """Returns [node, bin, (gradient, hessian, patients)] for leaves of the round that is growing."""
         self._follow(forest)
-        scratch = _aligned_zeros(min(INPUTS_AT_ONCE * int(self._setup.bins.sizes.max()), self._setup.bins.cells))
-        return histograms_of(self._spans[nodes], self._order, self._by_row, self._starts, self._figures, scratch)
+        return histograms_of(self._spans[nodes], self._order, self._by_row, self._starts, self._figures)
 
     def by_period(self, forest: Forest) -> Floats:
         """Returns the events that each period has and that the finished rounds expect, as `Derivatives` sums them."""
@@ -89,13 +86,6 @@ class BinnedRows:
                 raise ValueError("A split names a node or an input that does not exist")
         self._spans = np.concatenate([self._spans, np.empty((2 * len(splits), 3), np.int64)])
         part_rows(splits, known, self._spans, self._order, self._by_input, np.empty(len(self._weights), np.uint32))
-
-
-def _aligned_zeros(bins: int) -> Floats:
-    """Returns [bin, lane], in which no bin lies across two lines of the cache."""
-    room = np.zeros((bins + 1) * LANES)
-    start = -room.ctypes.data // room.itemsize % LANES
-    return room[start : start + bins * LANES].reshape(bins, LANES)
 
 
 @compiled

@@ -15,8 +15,8 @@ from fedstudy.models.neural.kernels.lanes import cell, prefetch
 Codes = NDArray[np.uint16]
 Order = NDArray[np.uint32]
 
-LANES = 4  # a row's gradient, hessian and share, padded so that one instruction adds them
-INPUTS_AT_ONCE = 32  # so that their sums stay in the cache
+_LANES = 4  # a row's gradient, hessian and share, padded so that one instruction adds them
+_INPUTS_AT_ONCE = 32  # so that their sums stay in the cache
 _AHEAD = 12  # rows
 
 
@@ -25,10 +25,10 @@ def _add_lanes(typing: Any, sums: Any, place: Any, lanes: Any) -> Any:
     """Does `sums[place] += lanes` in one step. Numba would add the lanes one by one."""
 
     def generate(context: Any, builder: Any, signature: Any, given: Any) -> None:
-        kind = ir.VectorType(ir.DoubleType(), LANES)
+        kind = ir.VectorType(ir.DoubleType(), _LANES)
         first = builder.bitcast(context.make_array(sums)(context, builder, given[0]).data, kind.as_pointer())
         target, vector = builder.gep(first, [given[1]]), ir.Constant(kind, None)
-        for lane in range(LANES):
+        for lane in range(_LANES):
             vector = builder.insert_element(vector, builder.extract_value(given[2], lane), ir.IntType(32)(lane))
         builder.store(builder.fadd(builder.load(target, align=8), vector), target, align=8)
 
@@ -36,16 +36,21 @@ def _add_lanes(typing: Any, sums: Any, place: Any, lanes: Any) -> Any:
 
 
 @compiled
-def histograms_of(spans: Ints, order: Order, codes: Codes, starts: Ints, figures: Floats, scratch: Floats) -> Floats:
+def histograms_of(spans: Ints, order: Order, codes: Codes, starts: Ints, figures: Floats) -> Floats:
     """Returns [node, bin, (gradient, hessian, patients)]. A span is (start, stop, output), and codes are [row, input].
 
-    `starts` has each input's first bin, and then the number of bins. `scratch` is zero before and after.
+    `starts` has each input's first bin, and then the number of bins.
     """
     sums, inputs = np.empty((len(spans), starts[-1], 3)), len(starts) - 1
+    widest = 0
+    for first in range(0, inputs, _INPUTS_AT_ONCE):
+        widest = max(widest, starts[min(first + _INPUTS_AT_ONCE, inputs)] - starts[first])
+    # Numba aligns its arrays to 32 bytes, so no bin lies across two lines of the cache.
+    scratch = np.zeros((widest, _LANES))
     for node in range(len(spans)):
         rows, own = order[spans[node, 0] : spans[node, 1]], figures[spans[node, 2]]
-        for first in range(0, inputs, INPUTS_AT_ONCE):
-            last = min(first + INPUTS_AT_ONCE, inputs)
+        for first in range(0, inputs, _INPUTS_AT_ONCE):
+            last = min(first + _INPUTS_AT_ONCE, inputs)
             places = starts[first:last] - starts[first]
             for number in range(len(rows)):
                 # A deep node's rows lie far apart, and waiting for each would take longer than adding it.
