@@ -83,6 +83,8 @@ def timed_round(network, study, rounds):
 
 
 def main(given, folder):
+    # The sites share this machine's cores, so threads of their own would only spin.
+    os.environ["OMP_NUM_THREADS"] = "1"
     classes = sorted(path.name for path in given.data.iterdir() if path.is_dir())
     pictures, sites = sorted(given.data.glob("*/*")), [f"site{number}" for number in range(1, given.sites + 1)]
     random.Random(0).shuffle(pictures)

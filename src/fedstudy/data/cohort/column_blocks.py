@@ -10,6 +10,7 @@ from fedstudy.arrays import Floats, Ints, Mask, first_rows, ratio
 _BLOCK_CELLS, _TILE_CELLS = 2**16, 2**12
 _LONG = 2_000  # rows
 _LEAST_TURNED = 8  # columns, which share a line of the processor's cache
+_TURNED_CELLS = 2**19  # more columns where they are short, since a row is fetched quicker in long stretches
 
 
 def column_blocks(
@@ -18,7 +19,7 @@ def column_blocks(
     """Yields these columns of [row, column] as new arrays [column, row], each with its part of `places`."""
     wanted, count = np.asarray(places, np.int64), len(table if rows is None else rows)
     step = max(_BLOCK_CELLS // max(count, 1), 1)
-    at_once = step * -(-_LEAST_TURNED // step)
+    at_once = step * max(-(-_LEAST_TURNED // step), _TURNED_CELLS // (step * max(count, 1)))
     for start in range(0, len(wanted), at_once):
         some = wanted[start : start + at_once]
         # A slice is read several times quicker than a list of columns.
