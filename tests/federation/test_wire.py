@@ -30,13 +30,13 @@ def test_arrays_arrive_bit_for_bit_however_they_lie_in_memory(state):
 
 
 def test_a_large_message_of_another_kind_is_refused_without_a_copy():
-    inner = as_array(message := Sums(arrays={"a": np.arange(100_000.0)}))
+    inner = as_array(message := Sums(arrays={"a": np.arange(1_000_000.0)}))
     tracemalloc.start()
     with pytest.raises(WireError, match="not of an accepted kind"):
         decode(inner, [Failure])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 100_000 and decode(inner, [Sums]).arrays["a"][-1] == 99_999
+    assert peak < 100_000 and decode(inner, [Sums]).arrays["a"][-1] == 999_999
     assert hashed(message, before=b"a") == hashlib.sha256(b"a" + inner.tobytes()).hexdigest()
     for damaged in (inner[:-1], inner[1:], np.zeros_like(inner), np.full_like(inner, 255)):
         with pytest.raises(WireError):
