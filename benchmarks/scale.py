@@ -1,27 +1,30 @@
-"""Times whole commands on generated tables, at one size and at ten times it.
+"""Times commands on generated tables, at one size and at ten times it.
 
-    python benchmarks/scale.py logistic mlp             these cases, in all five dimensions
+    python benchmarks/scale.py logistic mlp             these cases, in each dimension that can matter to them
     python benchmarks/scale.py all --in rows            every case, in one dimension
     python benchmarks/scale.py cox --in sites --size sites=20 rows=4000       from other sizes
-    python benchmarks/scale.py logistic --large rows    one large study: rows, sites or columns
+    python benchmarks/scale.py logistic --large rows    one large study, as a whole command: rows, sites or columns
     python benchmarks/scale.py match --size rows=50000 --write DIR            only write the study, to profile it
 
-A case is one model, outcome or optional step. It is timed from reading a CSV file to the report. Each ratio is also
-given net of the same case on a tiny table, so that start-up hides nothing. A fifth of the columns are categories, and
-3% of the cells are gaps. The first category has `levels` levels and the others three. Ten times the sites have ten
-times the rows.
+A case is one model, outcome or optional step, timed from reading a CSV file. So that fixed costs hide nothing, a pair
+is timed on one core in copies of a process that has imported everything, and the report is timed apart. The report
+reads only result tables, so it is timed only where those grow. A fifth of the columns are categories, and 3% of the
+cells are gaps. The first category has `levels` levels and the others three. Ten times the sites have ten times the rows.
 """
 
 import argparse
+import gc
 import os
-import subprocess
+import resource
 import sys
 import tempfile
-import threading
 import time
-from concurrent.futures import ProcessPoolExecutor
+import traceback
+from contextlib import chdir, redirect_stderr, redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow
@@ -44,14 +47,15 @@ class Size(NamedTuple):
         return ", ".join(f"{value:,} {name}" for name, value in self._asdict().items())
 
 
-TINY = Size(rows=1_000, columns=6)
+TINY = Size(rows=600, columns=6, sites=3)
 SMALLER = {
-    "rows": Size(rows=30_000),
-    "columns": Size(rows=5_000, columns=100),
-    "sites": Size(rows=5_000, sites=10),
-    "levels": Size(rows=20_000, levels=20),
-    "repeats": Size(rows=5_000, repeats=10),
+    "rows": Size(rows=10_000, columns=12),
+    "columns": Size(rows=3_000, columns=12, sites=2),
+    "sites": Size(rows=900, columns=6, sites=3),
+    "levels": Size(rows=4_000, columns=6, sites=2, levels=10),
+    "repeats": Size(rows=2_000, columns=6, sites=2, repeats=2),
 }
+MOST_TIME, MOST_MEMORY = 12, 10
 LARGE = {
     "rows": Size(rows=10_000_000),
     "sites": Size(rows=200_000, sites=1_000),
@@ -74,11 +78,12 @@ def network(*methods, outcome="class", **keys):
     return Case({"model": {"type": "mlp"}, "methods": {name: {} for name in methods}} | keys, outcome)
 
 
-def step(key, value, outcome="class"):
-    return Case({key: value} | ({"model": {"type": "cox"}} if outcome == "survival" else {}), outcome)
+def step(key, value):
+    return Case({"methods": {"exact": {}}, key: value})
 
 
 RUN = ("run", "study.toml", "--out", "results")
+REPORT = ("report", "results")
 EFFECT = {"effect": {"treatment": "x5", "treated": "b", "control": "a"}, "model": None, "methods": None}
 EFFECT["evaluation.repeats"] = None
 FORMULA = {"type": "given", "intercept": -1.5, "coefficients": {"x1": 0.6, "x2": 0.6}}
@@ -117,6 +122,7 @@ CASES = {
     "personal": network("fedper", "ditto", "ensemble", **{"evaluation.validation": 0.2}),
     "in_turn": network("transfer", "incremental"),
     "private": network("fedavg", privacy={"dp": {}}),
+    "trees_in_turn": Case({"model": {"type": "boosting", "trees": 20}, "methods": {"incremental": {}}}),
     "keep_best": network("fedavg", training={"keep_best": "auroc"}, **{"evaluation.validation": 0.2}),
     "meta": step("methods", {"meta": {}}),
     "given": Case({"methods": {"given": FORMULA | {"update": "slope"}}, "model": None}),
@@ -154,9 +160,9 @@ CASES = {
     "dealt": Case({"simulate.by": None, "simulate.split": "dirichlet", "simulate.alpha": 10.0}),
     "subgroups": step("evaluation.subgroups", ["x5", {"column": "x1", "cuts": [0]}]),
     "threshold": step("evaluation.threshold", "youden"),
-    "classic_tests": step("evaluation.classic_tests", True),
+    "classic_tests": Case({"evaluation.classic_tests": True}),
     "final_fit": step("evaluation.final_fit", True),
-    "test_sites": step("evaluation.test_sites", None),  # half of the sites
+    "test_sites": Case({"evaluation.test_sites": None}),  # half of the sites
     "awkward": Case({}),  # with 60 rows a site, they have 20 to 100
     "awkward_mlp": Case({"model": {"type": "mlp"}, "methods": {"local": {}, "pooled": {}, "fedavg": {}}}),
     "leave_one_out": Case({"evaluation.leave_one_site_out": True, "evaluation.repeats": None}),
@@ -171,6 +177,37 @@ CASES = {
     "check": Case(command=("check", "study.toml")),
     "init": Case(command=("init", "data.csv", "--label", "outcome", "--site-column", "hospital", "--out", "new.toml")),
     "predict": Case(command=("predict", "results/models/main/exact", "data.csv")),
+}
+
+
+def names_in(text):
+    assert set(text.split()) <= set(CASES)
+    return set(text.split())
+
+
+# A dimension is left out where the case has none, or adds no work in it to that of `logistic`.
+IGNORE_COLUMNS = names_in(
+    "patients criteria long_table omop dealt subgroups threshold classic_tests final_fit downsample predictions given "
+    "test_sites leave_one_out keep_best select awkward awkward_mlp"
+)
+MATTERS_TO = {
+    "rows": set(CASES) - names_in("awkward awkward_mlp"),
+    "columns": set(CASES) - IGNORE_COLUMNS,
+    "sites": set(CASES) - names_in("predict awkward awkward_mlp"),
+    "levels": names_in(
+        "logistic lasso firth multinomial cox naive_bayes boosting mlp meta effect smote density correlated "
+        "target_codes multiple importance shap check init predict"
+    ),
+    "repeats": names_in(
+        "logistic lasso firth splines site_intercepts random_intercepts ordinal linear negative_binomial cox "
+        "cox_shared frailty naive_bayes boosting mlp personal in_turn private keep_best meta given match smote "
+        "target_codes multiple subgroups threshold classic_tests select importance shap predictions"
+    ),
+}
+# These have sections of the report that grow.
+REPORTED = {
+    "columns": names_in("logistic multinomial cox meta effect multiple shap"),
+    "sites": names_in("logistic random_intercepts linear cox meta effect test_sites leave_one_out"),
 }
 
 
@@ -302,49 +339,120 @@ class Cost(NamedTuple):
         return f"{self.wall:.1f} s ({self.processor:.1f} s of processor time), {self.memory:.2f} GB"
 
 
-def cost_of(folder, command, timeout):
-    began = time.perf_counter()
-    with (folder / "log.txt").open("w") as log:
-        process = subprocess.Popen([sys.executable, "-m", "fedstudy", *command], cwd=folder, stdout=log, stderr=log)
-        limit = threading.Timer(timeout, process.kill)
-        limit.daemon = True
-        limit.start()
-        _, status, usage = os.wait4(process.pid, 0)
-        limit.cancel()
+def forked(work, folder, timeout):
+    """Returns the cost of work that is done in a copy of this process. `timeout` is in seconds of processor time."""
+    began, log = time.perf_counter(), folder / "log.txt"
+    if not (child := os.fork()):
+        status = 1
+        try:
+            resource.setrlimit(resource.RLIMIT_CPU, (timeout, timeout))
+            os.chdir(folder)
+            for stream in (1, 2):
+                os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
+            work()
+            status = 0
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(status)
+    _, status, usage = os.wait4(child, 0)
+    cost = Cost(time.perf_counter() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e6)
     if status:
-        said = (folder / "log.txt").read_text(encoding="utf-8")[-600:]
-        raise ChildProcessError(f"stopped after {time.perf_counter() - began:.0f} s\n{said}")
-    return Cost(time.perf_counter() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e6)
+        raise ChildProcessError(f"stopped after {cost}\n{log.read_text(encoding='utf-8')[-600:]}")
+    return cost
 
 
-def measured(name, size, timeout):
+def in_this_process(command):
+    """Does a command on one core, and leaves out a run's report."""
+    from fedstudy.cli.main import app
+
+    with patch.dict(os.environ, FEDSTUDY_JOBS="1"):
+        if command == REPORT:
+            app(command, standalone_mode=False)
+        else:
+            with patch("fedstudy.report.page.write_report"):
+                app(command, standalone_mode=False)
+
+
+def as_a_command(command):
+    os.execv(sys.executable, [sys.executable, "-m", "fedstudy", *command])
+
+
+def commands_of(name, reported):
+    """Returns the commands that come first, and those that are timed."""
+    command = CASES[name].command or RUN
+    return [RUN] * (command[0] == "predict"), [command, *[REPORT] * (reported and command[0] == "run")]
+
+
+def measured(name, size, timeout, do=in_this_process, reported=False):
+    """Returns the cost of each timed command. Its memory is less this process's, unless it starts afresh."""
     with tempfile.TemporaryDirectory() as temporary:
-        folder, command = Path(temporary) / name, CASES[name].command or RUN
-        with ProcessPoolExecutor(1) as other:  # a child's peak memory starts from its parent's
-            other.submit(write_study, folder, name, size).result()
-        if command[0] == "predict":
-            cost_of(folder, RUN, timeout)
-        return cost_of(folder, command, timeout)
+        home, (first, timed) = Path(temporary), commands_of(name, reported)
+        forked(partial(write_study, home / name, name, size), home, 3_600)
+        held = forked(lambda: None, home, 1).memory if do is in_this_process else 0
+        costs = [forked(partial(do, command), home / name, timeout) for command in first + timed]
+        return [cost._replace(memory=cost.memory - held) for cost in costs[len(first) :]]
 
 
-def ratios(tiny, small, large):
-    """A net cost of under a fifth of the tiny study's is mostly noise, and gives no ratio."""
-    texts = []
-    for what, fixed, one, ten in zip(("time", "processor time", "memory"), tiny, small, large, strict=True):
-        net = f"{(ten - fixed) / (one - fixed):.1f}" if one > 1.2 * fixed else "too small to tell"
-        texts.append(f"{what} × {ten / one:.1f} (net {net})")
-    return ", ".join(texts)
+def warm_up(name, reported):
+    """Runs a tiny study here, so that copies of this process have its modules, compiled code and fonts."""
+    with tempfile.TemporaryDirectory() as temporary:
+        write_study(folder := Path(temporary) / name, name, TINY)
+        with chdir(folder), Path("log.txt").open("w") as log, redirect_stdout(log), redirect_stderr(log):
+            for commands in commands_of(name, reported):
+                for command in commands:
+                    in_this_process(command)
+    gc.freeze()
 
 
-def compare(name, sizes, timeout):
-    tiny = measured(name, TINY, timeout)
-    print(f"{name}, tiny: {tiny}", flush=True)
-    for dimension, size in sizes.items():
-        costs = []
-        for one in (size, size.times_ten(dimension)):
-            costs.append(measured(name, one, timeout))
-            print(f"  {one}: {costs[-1]}", flush=True)
-        print(f"{name}, ten times the {dimension}: {ratios(tiny, *costs)}", flush=True)
+class Ratios(NamedTuple):
+    time: float
+    memory: float
+
+    @property
+    def is_past(self):
+        return self.time > MOST_TIME or self.memory > MOST_MEMORY
+
+    def __str__(self):
+        return f"{self.time:.1f}/{self.memory:.1f}{'!' * self.is_past}"
+
+
+def compared(name, dimension, size, timeout):
+    """Returns the ratios of the case's command, and of any report."""
+    reported = name in REPORTED.get(dimension, ())
+    small, large = (measured(name, one, timeout, reported=reported) for one in (size, size.times_ten(dimension)))
+    found = []
+    for what, one, ten in zip((name, "  its report"), small, large, strict=False):
+        found.append(Ratios(ten.processor / one.processor, ten.memory / one.memory))
+        print(
+            f"{what}, ten times the {dimension}: {one.processor:.1f} to {ten.processor:.1f} s, "
+            f"{one.memory:.2f} to {ten.memory:.2f} GB, {found[-1]}",
+            flush=True,
+        )
+    return found
+
+
+def sweep(names, sizes, timeout):
+    """Prints a table of the ratios, and returns whether every command finished."""
+    gc.set_threshold(10_000, 30)  # as the command does
+    found, failed = {}, set()
+    for name in names:
+        warm_up(name, reported=not found)
+        for dimension, size in sizes.items():
+            try:
+                if name in MATTERS_TO[dimension]:
+                    found[name, dimension] = compared(name, dimension, size, timeout)
+            except ChildProcessError as error:
+                failed.add((name, dimension))
+                print(f"{name}, ten times the {dimension}: {error}", flush=True)
+    print("\nRatios of processor time/memory, and then the report's. One past the rule has a !")
+    cells = {pair: " ".join(map(str, ratios)) for pair, ratios in found.items()} | dict.fromkeys(failed, "stopped")
+    print(" " * 18, *(f"{dimension:18}" for dimension in sizes))
+    for name in names:
+        print(f"{name:18}", *(f"{cells.get((name, dimension), ''):18}" for dimension in sizes))
+    within = sum(not any(one.is_past for one in ratios) for ratios in found.values())
+    print(f"{within} of {len(cells)} pairs are within {MOST_TIME} times the time and {MOST_MEMORY} times the memory.")
+    return not failed
 
 
 def main():
@@ -356,22 +464,21 @@ def main():
     parser.add_argument("--size", nargs="+", default=[], metavar="NAME=N", help="replaces a size, before it is grown")
     parser.add_argument("--large", choices=LARGE, help="runs one large study, and no pair")
     parser.add_argument("--write", type=Path, metavar="DIR", help="writes each case's study to DIR/CASE, and runs none")
-    parser.add_argument("--timeout", type=float, default=3_600, help="the most seconds for one command")
+    parser.add_argument("--timeout", type=int, default=3_600, help="the most seconds of processor time a command")
     arguments = parser.parse_args()
     given = {name: int(value) for name, value in (one.split("=") for one in arguments.size)}
-    size, failed = LARGE.get(arguments.large, Size())._replace(**given), False
-    for name in CASES if "all" in arguments.cases else arguments.cases:
-        try:
-            if arguments.write:
-                write_study(arguments.write / name, name, size)
-            elif arguments.large:
-                print(f"{name}, {size}: {measured(name, size, arguments.timeout)}", flush=True)
-            else:
-                compare(name, {one: SMALLER[one]._replace(**given) for one in arguments.dimensions}, arguments.timeout)
-        except ChildProcessError as error:
-            failed = True
-            print(f"{name}: {error}", flush=True)
-    sys.exit(failed)
+    names = list(CASES) if "all" in arguments.cases else arguments.cases
+    size = LARGE.get(arguments.large, Size())._replace(**given)
+    if arguments.write:
+        for name in names:
+            write_study(arguments.write / name, name, size)
+    elif arguments.large:
+        for name in names:
+            print(f"{name}, {size}: {measured(name, size, arguments.timeout, as_a_command)[0]}", flush=True)
+    else:
+        sizes = {one: SMALLER[one]._replace(**given) for one in arguments.dimensions}
+        print(*(f"Ten times the {dimension} starts from {one}." for dimension, one in sizes.items()), sep="\n")
+        sys.exit(not sweep(names, sizes, arguments.timeout))
 
 
 if __name__ == "__main__":
