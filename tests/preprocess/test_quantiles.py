@@ -6,6 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from searches import rows_of, searched
 
+from fedstudy.data.schema import Schema
+from fedstudy.federation.limits import Rules
+from fedstudy.preprocess.pipeline import Pipeline
+from fedstudy.preprocess.preprocess_settings import Preprocess
 from fedstudy.preprocess.steps.bisection import POINTS
 from fedstudy.preprocess.steps.quantiles import Bounds, Medians
 
@@ -118,3 +122,30 @@ def test_a_stretch_is_cut_several_times_at_once_only_if_it_is_crowded_and_far_fr
             most = max(most, parts)
         earlier = np.union1d(earlier, new)
     assert most > 1
+
+
+def alone_between(values, step):
+    """The narrowest stretch in which the counts of a search show one patient."""
+    asked = []
+    searched(step, [values], seen=lambda state, total: asked.extend(np.ravel(state.get(POINTS, []))))
+    points = np.setdiff1d(asked, np.inf)
+    return np.diff(points)[np.diff(np.sort(values).searchsorted(points)) == 1].min(initial=np.inf)
+
+
+@pytest.mark.parametrize("lone", range(121, 140))
+def test_looking_ahead_does_not_close_in_on_a_value_that_one_patient_has(lone, monkeypatch):
+    """Pressures are written to the nearest ten, but for one."""
+    values = np.append(np.random.default_rng(3).normal(130, 18, 2_000).round(-1), lone)
+    width = alone_between(values, Medians(5, [0]))
+    monkeypatch.setattr(Medians, "halvings_at_once", 1)
+    assert width >= min(alone_between(values, Medians(5, [0])), 5)
+
+
+@pytest.mark.parametrize(("seen", "most"), [(False, 7), (True, 1)])
+def test_where_one_sites_counts_can_be_seen_a_pass_cuts_a_stretch_only_once(seen, most):
+    schema = Schema.model_validate({"label": "y", "classes": ["no", "yes"], "columns": {"age": {"type": "number"}}})
+    steps = Pipeline(schema, Preprocess(), rules=Rules(min_count=5, apart=seen, moments_apart=seen)).steps()
+    (step,), asked = [one for one in steps if isinstance(one, Medians)], []
+    values = np.random.default_rng(4).normal(60, 10, 2_001)
+    searched(step, [values], seen=lambda state, total: asked.append(state.get(POINTS, [])))
+    assert max(len(np.setdiff1d(later, [*np.ravel(earlier), np.inf])) for earlier, later in pairwise(asked)) == most

@@ -49,6 +49,6 @@ def test_the_approval_names_the_sums_of_every_step_that_runs():
     plain = Pipeline(TABLE, Preprocess(impute="mean")).discloses()
     settings = Preprocess(encode="target", drop_correlated=0.9)
     fuller = Pipeline(TABLE, settings, model_steps=lambda pipeline: [Silent()]).discloses()
-    for sums in ("products of pairs of columns", "below round numbers", "by level and class", "other sums"):
+    for sums in ("pairs of columns", "below round numbers", "decimal places", "by level and class", "other sums"):
         assert sums in fuller and sums not in plain
     assert Pipeline(TABLE, settings, private=True).discloses() == ""

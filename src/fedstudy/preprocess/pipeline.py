@@ -126,7 +126,7 @@ class Pipeline:
         if settings.drop_correlated:
             steps.append(Correlated(schema, settings.drop_correlated))
         if settings.finds_medians and schema.numbers:
-            steps.append(Medians(least, schema.numbers))
+            steps.append(Medians(least, schema.numbers, self.rules.moments_apart))
         if settings.encode == "target" and schema.categories:
             steps.append(TargetCodes(schema, settings))
         steps.append(Moment(schema, settings, 1))

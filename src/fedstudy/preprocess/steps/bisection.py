@@ -7,8 +7,9 @@ no far end, so an extreme is never bounded. Counts add up exactly, so how rows a
 Most columns are recorded to a few decimal places, which the digits of their sums show and the sites confirm. Once a
 cell has room for only one such value, the count below a further cut is known already, and is not asked for.
 
-A search may look ahead, and ask in one pass for the cuts that several would make. It does so only in a cell of which
-every part could hold min_count patients, and that has as many beyond each end. It finds the same as it would without.
+A search may look ahead, and ask in one pass for the cuts that several would make. It finds the same as it would
+without. A part may then turn out to hold one patient. So it looks ahead only in a cell that has min_count patients for
+each part and as many beyond each end, and leaves every part room for min_count recorded values.
 """
 
 from abc import abstractmethod
@@ -92,9 +93,15 @@ class Search(Step):
 
 @dataclass(frozen=True)
 class Bisection(Search):
-    sums: ClassVar = "counts of values below round numbers"
+    sums: ClassVar = (
+        "counts of values below round numbers (with the values' sum, the sum of their squares, and whether any has "
+        "more decimal places than the sum)"
+    )
     precision: ClassVar[type[np.floating]] = np.float64
-    halvings_at_once: ClassVar[int] = 1
+
+    @property
+    def halvings_at_once(self) -> int:
+        return 1
 
     @abstractmethod
     def values(self, state: State, rows: Rows) -> Floats:
@@ -159,7 +166,8 @@ class Bisection(Search):
                 cells = _with_points(cells, cuts.line[goes_on], cuts.at[goes_on], below[goes_on])
                 left[np.unique(cuts.line[goes_on])] -= 1
                 continue
-            asked = np.hstack([(one.line, one.at) for one in self._looking_ahead(cuts, cells, left, origin, unit)])
+            ahead = self._looking_ahead(cuts, cells, left, origin, unit, ticks)
+            asked = np.hstack([(one.line, one.at) for one in ahead])
             points = _with_points(cells, asked[0].astype(np.int64), asked[1], np.zeros((asked.shape[1], 2))).points
             sums = total(fitted | {_MEAN: mean, POINTS: points.reshape(*shape, -1)})
             counted = Cells(points, sums["below"].reshape(mean.size, -1, 2), cells.mean)
@@ -169,7 +177,9 @@ class Bisection(Search):
         inside = (lows < at) & (at < highs)
         return _Cuts(line[inside], cell[inside], lows[inside], highs[inside], at[inside])
 
-    def _looking_ahead(self, cuts: _Cuts, cells: Cells, left: Ints, origin: Floats, unit: Floats) -> Iterator[_Cuts]:
+    def _looking_ahead(
+        self, cuts: _Cuts, cells: Cells, left: Ints, origin: Floats, unit: Floats, ticks: Floats
+    ) -> Iterator[_Cuts]:
         """Yields these cuts, and then those that may follow them in crowded cells that are far from any extreme."""
         yield cuts
         through, everyone = cells.below[..., 1], cells.below[:, -1:, 1]
@@ -178,7 +188,9 @@ class Bisection(Search):
             allowed = is_inner & (cells.patients >= 2**halvings * self.min_count) & (left >= halvings)[:, None]
             line, cell, lows, highs, at = (part[allowed[cuts.line, cuts.cell]] for part in cuts)
             halves = np.tile(line, 2), np.tile(cell, 2), np.append(lows, at), np.append(at, highs)
-            yield (cuts := self._cut(*halves, origin, unit))
+            cuts = self._cut(*halves, origin, unit)
+            is_narrow = np.minimum(cuts.at - cuts.lows, cuts.highs - cuts.at) * ticks[cuts.line] < self.min_count
+            yield (cuts := _Cuts._make(part[~is_narrow] for part in cuts))
 
 
 def _places(sums: Floats) -> Ints:

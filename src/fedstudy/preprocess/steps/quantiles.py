@@ -55,9 +55,16 @@ class _Quantiles(Bisection):
         return np.asarray((before & np.isfinite(cells.points[:, None])).sum(axis=2))
 
 
+@dataclass(frozen=True)
 class Medians(_Quantiles):
+    # Whether one site's counts can be seen. A cell that is crowded in the total may hold that site's oldest patient.
+    by_site: bool = False
+
     name = "middle"
-    halvings_at_once = 3
+
+    @property
+    def halvings_at_once(self) -> int:
+        return 1 if self.by_site else 3
 
     def ranks(self, cells: Cells) -> Floats:
         last = np.maximum(cells.below[:, -1, 0] - 1, 0)
