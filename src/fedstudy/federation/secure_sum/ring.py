@@ -37,12 +37,12 @@ def neighbours(site: str, sites: Collection[str]) -> list[str]:
     return [ring[(at + step) % len(ring)] for step in range(-reach, reach + 1) if step]
 
 
-def collusion(sites: int) -> str:
-    """Says what the masks withstand among at least three training sites, for an approval or a report."""
+def collusion(sites: int, which: str = "training sites") -> str:
+    """Says what the masks withstand among at least three sites, for an approval or a report."""
     most = may_collude(sites)
     text = (
-        f"In a masked total over the {sites:,} training sites, the hub and {'any' if most == 1 else 'up to'} {most} of "
-        "them could pool all that they know, and would learn only the total of the rest."
+        f"In a masked total over the {sites:,} {which}, the hub and {'any' if most == 1 else 'up to'} {most} of them "
+        "could pool all that they know, and would learn only the total of the rest, however few patients that rests on."
     )
     if sites > EVERY_PAIR_UP_TO:
         text += f" Each site shares masks with {degree(sites)} others, who with the hub could see its part."

@@ -116,8 +116,10 @@ def _protections(review: Review, variant: Variant, arms: list[Arm]) -> Iterator[
             f"shows no part that rests on under {pipeline.least_at_a_site} patients, or under {arm.rules.min_count} of "
             "a class."
         )
-    if privacy.secure_sum and (sites := len(variant.training_sites)) >= LEAST_SITES:
-        yield collusion(sites)
+    # A site that only tests has no part in the training sites' totals.
+    trains = not variant.is_test_site(review.draft.approval.site)
+    if privacy.secure_sum and (sites := len(variant.training_sites if trains else variant.origin.sites)) >= LEAST_SITES:
+        yield collusion(sites) if trains else collusion(sites, "sites")
     if (wide := _could_be_wide(variant, arms)) and not review.policy.allow_wide_fits:
         yield f"This site stops {wide} before any gradient leaves, if the records are too few to hide in it."
     if privacy.dp and arms:
