@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from fedstudy.federation.coordinator import Coordinator
+from fedstudy.federation.coordinator import Coordinator, read_reply
 from fedstudy.federation.failure import Failure, RefusedError
 from fedstudy.federation.secure_sum import Greet, Mask, Masker
 from fedstudy.federation.task import Sums, Task
@@ -41,8 +41,8 @@ class Wired(Coordinator):
         names = [f"site{at}" for at in range(len(values))]
         self.sites = {name: Party(name, own, names, limbs) for name, own in zip(names, values, strict=True)}
 
-    def _exchange(self, requests):
-        return ((site, self.sites[site](encode(request))) for site, request in requests.items())
+    def _exchange(self, requests, kind):
+        return ((site, read_reply(site, self.sites[site](encode(one)), kind)) for site, one in requests.items())
 
     def of(self, sites=None):
         """The total over these sites, or over all."""

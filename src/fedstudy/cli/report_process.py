@@ -6,13 +6,13 @@ If the process fails, the run writes the report itself and meets the error.
 import gc
 import json
 import os
-import subprocess
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from queue import SimpleQueue
+
+from fedstudy import helper_process
 
 
 @contextmanager
@@ -22,31 +22,17 @@ def report_process(jobs: int) -> Iterator[Callable[[Path], bool]]:
     def write(folder: Path) -> bool:
         assert process.stdin
         with suppress(OSError):  # it has died, as its status will say
-            process.stdin.write(f"{json.dumps(str(folder))}\n".encode())
+            os.write(process.stdin.fileno(), f"{json.dumps(str(folder))}\n".encode())
         return process.wait() == 0
 
-    # It finds the modules that this process does, and none in the working folder.
-    variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
-    command, unseen = [sys.executable, "-P", "-m", __name__, str(jobs)], subprocess.DEVNULL
-    with subprocess.Popen(command, 0, stdin=subprocess.PIPE, stdout=unseen, stderr=unseen, env=variables) as process:
+    with helper_process.start(__name__, str(jobs)) as process:
         try:
             yield write
         finally:
             process.kill()
 
 
-def _listen(folders: SimpleQueue[Path]) -> None:
-    try:
-        for line in sys.stdin:
-            folders.put(Path(json.loads(line)))
-    finally:
-        # The run has ended, however it did, and another may take its folder. Files are only ever written whole.
-        os._exit(1)
-
-
-def _serve(jobs: int) -> None:
-    folders = SimpleQueue[Path]()
-    threading.Thread(target=_listen, args=[folders], daemon=True).start()
+def _write_report(folders: SimpleQueue[Path]) -> None:
     gc.disable()
     from fedstudy.cli.shared_drawing import draw_ahead
     from fedstudy.report.page import warming_up, write_report
@@ -57,13 +43,8 @@ def _serve(jobs: int) -> None:
             break
     gc.freeze()
     gc.enable()
-    write_report(load_results(folders.get()), lambda sections: draw_ahead(sections, jobs))
+    write_report(load_results(folders.get()), lambda sections: draw_ahead(sections, int(sys.argv[1])))
 
 
 if __name__ == "__main__":
-    # An orderly exit would abort, since the listener holds the pipe.
-    try:
-        _serve(int(sys.argv[1]))
-        os._exit(0)
-    finally:
-        os._exit(1)
+    helper_process.serve((Path(json.loads(line)) for line in sys.stdin), _write_report)

@@ -12,10 +12,11 @@ import numpy as np
 from fedstudy.arrays import Ints, Mask, count_distinct
 from fedstudy.cores import cached_property
 from fedstudy.data.cohort.splits import FINAL_FIT, Trial
+from fedstudy.data.memory import Memory
 from fedstudy.data.records import Part, Rows
 from fedstudy.effect.effect_keys import EffectKeys
 from fedstudy.federation.limits import Rules
-from fedstudy.federation.site import Memory, Site
+from fedstudy.federation.site import Site
 from fedstudy.federation.wire import Message
 from fedstudy.methods.method import Arm
 from fedstudy.outcomes.outcome import Outcome

@@ -25,8 +25,8 @@ class Coordinator(ABC):
         self._secure_sum, self._roster = secure_sum, roster or Roster()
 
     @abstractmethod
-    def _exchange(self, requests: Mapping[str, Message]) -> Generator[tuple[str, bytes]]:
-        """Yields each site's reply, in the order of `requests`."""
+    def _exchange(self, requests: Mapping[str, Message], kind: type[Message]) -> Generator[tuple[str, Message]]:
+        """Yields each site's reply as `read_reply` gives it, in the order of `requests`."""
 
     def ask(self, tasks: Mapping[str, Task[Reply]]) -> dict[str, Reply]:
         if any(task.release == "sum" for task in tasks.values()):
@@ -64,18 +64,21 @@ class Coordinator(ABC):
 
     def replies(self, requests: Mapping[str, Message], kind: type[M]) -> Iterator[tuple[str, M]]:
         """Yields the replies in the order of the sites' names. A site's failure is raised as a SiteError."""
-        accepted: list[type[Message]] = [kind, Failure]
-        with closing(self._exchange({site: requests[site] for site in sorted(requests, key=code)})) as replies:
-            for site, content in replies:
-                try:
-                    reply = decode(content, accepted)
-                except WireError as error:
-                    remedy = "Install the same version of fedstudy everywhere."
-                    raise RunError(f"The reply of site {site} cannot be read: {error}. {remedy}") from None
+        with closing(self._exchange({site: requests[site] for site in sorted(requests, key=code)}, kind)) as replies:
+            for site, reply in replies:
                 if isinstance(reply, Failure):
                     raise SiteError(site, reply.code, reply.subjects)
                 assert isinstance(reply, kind)
                 yield site, reply
+
+
+def read_reply(site: str, content: bytes, kind: type[Message]) -> Message:
+    """Returns a message of this kind, or the site's Failure."""
+    try:
+        return decode(content, (kind, Failure))
+    except WireError as error:
+        remedy = "Install the same version of fedstudy everywhere."
+        raise RunError(f"The reply of site {site} cannot be read: {error}. {remedy}") from None
 
 
 def _finite(site: str, reply: Sums) -> State:

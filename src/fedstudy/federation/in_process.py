@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, Mapping
 
 from fedstudy.arrays import State
 from fedstudy.cores import job_count, side_by_side
-from fedstudy.federation.coordinator import Coordinator
+from fedstudy.federation.coordinator import Coordinator, read_reply
 from fedstudy.federation.secure_sum.totals import added, as_if_masked
 from fedstudy.federation.task import Federation, Sums, Task
 from fedstudy.federation.wire import Message, encode
@@ -31,7 +31,7 @@ class InProcess(Coordinator):
         }
         return InProcess(self.wires | wires, self._secure_sum, self._large) if wires else self
 
-    def _exchange(self, requests: Mapping[str, Message]) -> Generator[tuple[str, bytes]]:
+    def _exchange(self, requests: Mapping[str, Message], kind: type[Message]) -> Generator[tuple[str, Message]]:
         # Sites often get the same task, and encoding it again would take longer than a small site's work.
         last, content = None, b""
 
@@ -40,14 +40,15 @@ class InProcess(Coordinator):
             last, content = requests[site], content if requests[site] is last else encode(requests[site])
             return site, content
 
+        def answered(request: tuple[str, bytes]) -> tuple[str, Message]:
+            # The reply is read on the site's thread, while its bytes are still in that core's cache.
+            site, sent = request
+            return site, read_reply(site, self.wires[site](sent), kind)
+
         # Only a few replies are held at a time.
         sites, step = list(requests), _SITES_TO_A_CORE * job_count() if self._large else 1
         for start in range(0, len(sites), step):
-            yield from side_by_side(self._answer, list(map(addressed, sites[start : start + step])))
-
-    def _answer(self, request: tuple[str, bytes]) -> tuple[str, bytes]:
-        site, content = request
-        return site, self.wires[site](content)
+            yield from side_by_side(answered, list(map(addressed, sites[start : start + step])))
 
     def _secure_total(self, tasks: Mapping[str, Task[Sums]]) -> State:
         """Adds in the arithmetic of masked sums, so that it rounds as they do, without the cost of the masks."""

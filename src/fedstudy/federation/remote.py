@@ -8,14 +8,14 @@ from pydantic import Field
 
 from fedstudy.arrays import Array
 from fedstudy.data.cohort.splits import Trial
-from fedstudy.federation.coordinator import Coordinator
+from fedstudy.federation.coordinator import Coordinator, read_reply
 from fedstudy.federation.failure import Failure, SiteError, SiteVersionError
 from fedstudy.federation.limits import Limits
 from fedstudy.federation.secure_sum import Hex
 from fedstudy.federation.secure_sum.roster import Roster
 from fedstudy.federation.task import Federation
 from fedstudy.federation.trips.strands import Line, exchange
-from fedstudy.federation.wire import Message, as_array, decode, encode, other_version
+from fedstudy.federation.wire import Message, as_array, encode, other_version
 
 
 class Request(Message):
@@ -108,11 +108,10 @@ class Remote(Coordinator):
 
     def refusals(self, requests: Mapping[str, Message]) -> dict[str, SiteError]:
         """Sends to all sites at once, and returns why each one failed that did."""
-        kinds: list[type[Message]] = [Done, Failure]
-        replies = ((site, decode(content, kinds)) for site, content in self._exchange(requests))
+        replies = self._exchange(requests, Done)
         return {site: SiteError(site, one.code) for site, one in replies if isinstance(one, Failure)}
 
-    def _exchange(self, requests: Mapping[str, Message]) -> Generator[tuple[str, bytes]]:
+    def _exchange(self, requests: Mapping[str, Message], kind: type[Message]) -> Generator[tuple[str, Message]]:
         def addressed(site: str, request: Message) -> bytes:
             fields = vars(self._elsewhere.get(site, self._address)).copy()
             fingerprint = fields.pop("fingerprints").get(site, "")
@@ -127,4 +126,4 @@ class Remote(Coordinator):
             early[site] = reply
             while waiting and waiting[0] in early:
                 first = waiting.pop(0)
-                yield first, early.pop(first)
+                yield first, read_reply(first, early.pop(first), kind)

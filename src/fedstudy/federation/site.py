@@ -2,7 +2,7 @@
 
 import hmac
 import json
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,6 +13,7 @@ import numpy as np
 from fedstudy.codes import code
 from fedstudy.data.cohort.admission import Cohort
 from fedstudy.data.cohort.splits import Splitting, Trial
+from fedstudy.data.memory import Memory
 from fedstudy.data.records import Part, Rows
 from fedstudy.data.schema import Schema
 from fedstudy.federation.cancel import stop_if_cancelled
@@ -53,20 +54,6 @@ class StudyCopy:
     rehearsal: bool = False  # a simulated site keeps a real one's limits, and its sums count as masked
     # Is given each column's values, and says whether exact cross products have never left on any others.
     first_products: Callable[[Mapping[str, bytes]], bool] = lambda columns: True
-
-
-class Memory:
-    """Keeps results between tasks, one in each slot, so that memory does not grow."""
-
-    def __init__(self) -> None:
-        self._slots: dict[str, tuple[Hashable, object]] = {}
-
-    def remember(self, slot: str, key: Hashable, build: Callable[[], T]) -> T:
-        """Returns what `build` gives, which is kept until the slot is asked for another key."""
-        if slot not in self._slots or self._slots[slot][0] != key:
-            self._slots.pop(slot, None)
-            self._slots[slot] = (key, build())
-        return cast(T, self._slots[slot][1])
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,13 @@ from pathlib import Path
 
 from fedstudy.data.cohort.mismatch import MismatchError
 from fedstudy.data.cohort.splits import has_rare_class
+from fedstudy.data.memory import Memory
 from fedstudy.explain.pictures.gallery import PICTURES
 from fedstudy.federation.cancel import cancellable
 from fedstudy.federation.failure import FAULTS, OF_THE_MACHINE, REFUSALS, Code, Failure, RefusedError
 from fedstudy.federation.remote import Begin, Done, End, Keep, Logged, Ready, Request, SharedModel, Tables
 from fedstudy.federation.secure_sum import Mask, Masker
 from fedstudy.federation.serving import Receipt, ServingSite, Terms, failure_of
-from fedstudy.federation.site import Memory
 from fedstudy.federation.trips.bundle import bundled, unbundled
 from fedstudy.federation.wire import Message, WireError, decode, encode, other_version
 from fedstudy.files import folder_name, write_whole

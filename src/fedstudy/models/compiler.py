@@ -16,7 +16,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 @cache
 def _sources(folder: Path) -> bytes:
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).digest()
+    paths = [*sorted(folder.glob("*.py")), Path(__file__).with_name("lanes.py")]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).digest()
 
 
 class _Cache(FunctionCache):  # type: ignore[misc]
@@ -25,7 +26,7 @@ class _Cache(FunctionCache):  # type: ignore[misc]
         self._folder = Path(function.__code__.co_filename).parent
 
     def _index_key(self, signature: Any, generator: Any) -> Any:
-        # Numba watches only a function's own file, and it may call those of the files beside it.
+        # Numba watches only a function's own file, and it may call those of the files beside it, and the lanes.
         return super()._index_key(signature, generator), _sources(self._folder)
 
     def load_overload(self, signature: Any, context: Any) -> Any:

@@ -2,10 +2,9 @@
 
 import hmac
 from collections import Counter, deque
-from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,17 +13,18 @@ from numpy.typing import NDArray
 
 from fedstudy.arrays import Ints, Mask, count_distinct, row_blocks
 from fedstudy.codes import code
+from fedstudy.cores import cached_property
 from fedstudy.data.cells import fitting, texts_of
 from fedstudy.data.cohort.duplicates import repeated_rows
 from fedstudy.data.cohort.sample import canonical
 from fedstudy.data.criteria import reason_of
+from fedstudy.data.memory import Memory
 from fedstudy.data.records import ELIGIBLE, NO_LABEL, Parsed, Part, Records
 from fedstudy.data.schema import Schema
 from fedstudy.problems import Problem, StudyError, listing
 
 # Rows left out, by reason.
 Exclusions = dict[str, int]
-T = TypeVar("T")
 
 _FEW_ROWS = 20  # so few are sorted by all their keys at once
 _SPARSE = 64  # so many packed numbers for each row leave few ties, and one more key still fits in 63 bits
@@ -45,15 +45,10 @@ class Cohort:
         parts = self.records.parts
         return len(self.records) > 0 and (parts is None or bool((parts == Part.TRAIN).any()))
 
-    def remember(self, slot: str, find: Callable[[], T], key: Hashable = None) -> T:
-        """Returns what `find` gives, which is kept until the slot is asked for another key.
-
-        It is for small findings about the whole cohort, which a check, a run and its rehearsal all need.
-        """
-        slots: dict[str, tuple[Hashable, T]] = vars(self).setdefault("_slots", {})
-        if (kept := slots.get(slot)) is None or kept[0] != key:
-            kept = slots[slot] = key, find()
-        return kept[1]
+    @cached_property
+    def memory(self) -> Memory:
+        """Holds small findings about the whole cohort, which a check, a run and its rehearsal all need."""
+        return Memory()
 
     def fingerprint(self) -> str:
         """Returns a digest that changes with anything that the study reads, but not with how the file is saved.

@@ -49,8 +49,8 @@ class _ByOutcome(Message):
         places = {name: at for at, name in enumerate(schema.columns)}
         centred, centres = [places[name] for name in self.centres], np.array(list(self.centres.values()))
         return {
-            "cells": site.cohort.remember("cells by stratum", count, homes.tobytes()),
-            "variety": site.cohort.remember("varieties by stratum", variety),
+            "cells": site.cohort.memory.remember("cells by stratum", homes.tobytes(), count),
+            "variety": site.cohort.memory.remember("varieties by stratum", None, variety),
             "powers": np.array([_powers(records.features, centred, own, centres) for own in groups]),
         }
 

@@ -106,7 +106,7 @@ def varieties_at(site: Site) -> Variety:
         cohort, schema = described(site)
         return variety_of(cohort.records.features, schema.numbers, cohort.records.patients)
 
-    return site.cohort.remember("varieties", found)
+    return site.cohort.memory.remember("varieties", None, found)
 
 
 def number_names(schema: Schema) -> list[str]:
@@ -141,7 +141,7 @@ def table_sizes(schema: Schema) -> dict[str, int]:
 
 
 def tallies_at(site: Site) -> Tallies:
-    return site.cohort.remember("tallies", lambda: _tallies(*described(site)))
+    return site.cohort.memory.remember("tallies", None, lambda: _tallies(*described(site)))
 
 
 def _tallies(cohort: Cohort, schema: Schema) -> Tallies:

@@ -79,17 +79,17 @@ def curate(
 ) -> Curation:
     """Looks for gaps, outliers and repeats. No `silent` column is named as constant, duplicated or correlated."""
     features, names = cohort.records.features, list(schema.columns)
-    found = cohort.remember("curation", lambda: _inspected(cohort.records, schema))
+    found = cohort.memory.remember("curation", None, lambda: _inspected(cohort.records, schema))
     recorded = found.recorded * np.array([name not in silent for name in names], dtype=bool)
     # In a handful of rows, columns are constant or equal by chance.
     telling = np.flatnonzero(found.varies & (recorded >= LEAST_SHARED)).tolist()
-    duplicated = cohort.remember("duplicated", lambda: repeated_columns(features, telling), tuple(telling))
+    duplicated = cohort.memory.remember("duplicated", tuple(telling), lambda: repeated_columns(features, telling))
 
     distinct = [at for at in telling if at not in duplicated]
     compared, width = _first_that_fit(schema, distinct)
     paired = min(max(min(_PAIR_PRODUCTS // max(width, 1) ** 2, _PAIR_ROWS), _LEAST_SAMPLE), len(features))
-    pairs = cohort.remember(
-        "correlated", lambda: _correlated(schema, features[sampled(found.hashes, paired)], compared), tuple(compared)
+    pairs = cohort.memory.remember(
+        "correlated", tuple(compared), lambda: _correlated(schema, features[sampled(found.hashes, paired)], compared)
     )
     return Curation(
         **found.of_rows,

@@ -108,7 +108,7 @@ class Describe(Task[Description]):
         gaps_hidden = any(summary.missing is None for summary in columns.values())
         return Description(
             **dict(census),
-            fingerprint=site.cohort.remember("fingerprint", site.cohort.fingerprint),
+            fingerprint=site.cohort.memory.remember("fingerprint", None, site.cohort.fingerprint),
             min_count=limits.min_count,
             min_rows=limits.min_rows,
             size=len(records),

@@ -6,7 +6,6 @@ from itertools import count
 import numpy as np
 
 from fedstudy.arrays import State, count_distinct, pick, stack
-from fedstudy.cores import one_blas_thread
 from fedstudy.data.cohort.splits import Trial
 from fedstudy.federation.cancel import stop_if_cancelled
 from fedstudy.federation.site import Site
@@ -121,9 +120,8 @@ def fit_across(run: Run, preprocessing: State) -> Predictor:
         )
         sums = total(task)
         gradients = np.split(sums["gradients"], np.cumsum([len(ask.points) for ask in asks.values()])[:-1])
-        with one_blas_thread():
-            for at, (loss, held_out, beyond), gradient in zip(asks, sums["figures"].tolist(), gradients, strict=True):
-                reached[at] = _next(passes[at], Answer(loss, gradient, held_out, beyond > 0))
+        for at, (loss, held_out, beyond), gradient in zip(asks, sums["figures"].tolist(), gradients, strict=True):
+            reached[at] = _next(passes[at], Answer(loss, gradient, held_out, beyond > 0))
         run.advance(number / (number + _USUAL_PASSES))
     found = [one for one in reached if isinstance(one, Found)]
     points = np.array([one.point for one in found])
@@ -135,9 +133,8 @@ def fit_across(run: Run, preprocessing: State) -> Predictor:
 
 
 def fit_at(site: Site, arm: Arm, trials: list[Trial], preprocessing: State) -> Predictor:
-    with one_blas_thread():
-        each = enumerate(wide_rows(site, arm, trials, preprocessing))
-        states = [_fitted_alone(site, arm, pick(preprocessing, at), own) for at, own in each]
+    each = enumerate(wide_rows(site, arm, trials, preprocessing))
+    states = [_fitted_alone(site, arm, pick(preprocessing, at), own) for at, own in each]
     return Predictor(preprocessing=preprocessing, weights=stack(states))
 
 

@@ -8,7 +8,6 @@ import numpy as np
 from pydantic import Field
 
 from fedstudy.arrays import Array, State, count_distinct, pick, stack
-from fedstudy.cores import one_blas_thread
 from fedstudy.data.cohort.splits import CROSS_FIT_GROUPS as FOLDS
 from fedstudy.data.cohort.splits import FINAL_FIT, Trial
 from fedstudy.data.records import Rows
@@ -136,11 +135,10 @@ class SizeUpFit(_Preprocessed):
 
     def run(self, site: Site) -> Sums:
         arm, sums = site.arm(self.arm, Arm), []
-        with one_blas_thread():
-            for own in self.rows(site):
-                holder, counts = _holder(own, arm), fold_counts(site, arm, own).arrays() if own.model.tunes else {}
-                keys = holder.offered(self.sites) if holder else np.zeros((self.sites, KEY_BYTES), dtype=np.uint8)
-                sums.append(own.sizes().arrays() | counts | {"public_keys": keys, "cover": np.array(_cover(own, arm))})
+        for own in self.rows(site):
+            holder, counts = _holder(own, arm), fold_counts(site, arm, own).arrays() if own.model.tunes else {}
+            keys = holder.offered(self.sites) if holder else np.zeros((self.sites, KEY_BYTES), dtype=np.uint8)
+            sums.append(own.sizes().arrays() | counts | {"public_keys": keys, "cover": np.array(_cover(own, arm))})
         return Sums(arrays=stack(sums))
 
 
@@ -234,9 +232,8 @@ class SumLosses(_Pass):
 
     def run(self, site: Site) -> Sums:
         points = np.split(self.points, np.cumsum([FOLDS if one else 1 for one in self.folded])[:-1])
-        with one_blas_thread():
-            each = zip(self.fits(site), map(Ask, points, self.widenings), strict=True)
-            answers = [own.answer(ask, is_first=not self.number) for (own, _), ask in each]
+        each = zip(self.fits(site), map(Ask, points, self.widenings), strict=True)
+        answers = [own.answer(ask, is_first=not self.number) for (own, _), ask in each]
         figures = np.array([(one.loss, one.held_out, one.beyond) for one in answers], dtype=np.float64)
         return Sums(arrays={"figures": figures, "gradients": np.vstack([one.gradient for one in answers])})
 

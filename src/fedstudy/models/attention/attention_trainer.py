@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from fedstudy.arrays import Floats, Ints, Mask, State
-from fedstudy.cores import one_blas_thread, side_by_side
+from fedstudy.cores import side_by_side
 from fedstudy.federation.cancel import stop_if_cancelled
 from fedstudy.models.attention.gated_pooling import STAGES, add_gradient, forward
 from fedstudy.models.losses.periods import RISES
@@ -89,5 +89,5 @@ class AttentionTrainer(FlatTrainer):
                 total += loss
             return summed, total
 
-        with one_blas_thread(), np.errstate(over="ignore", invalid="ignore"):
+        with np.errstate(over="ignore", invalid="ignore"):
             yield PrivateSteps(clipped_sum, lambda gradient, rate: self._step(inputs, trial, gradient, rate))

@@ -1,7 +1,6 @@
 """Cox regression. Competing causes each have a linear predictor, for which the other causes count as censoring."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import ClassVar, Literal
 
@@ -9,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Mask, State
-from fedstudy.cores import one_blas_thread
 from fedstudy.models.mixed.frailty import Frailty
 from fedstudy.models.regression.derivatives import Derivatives, Point
 from fedstudy.models.regression.design_matrix import Design
@@ -39,7 +37,6 @@ from fedstudy.preprocess.preprocess_settings import Preprocess
 from fedstudy.preprocess.step import Step
 from fedstudy.problems import Problem
 
-_MANY_ROWS = 500
 _NO_EVENTS = "the training rows have no such event to learn from, or too few"
 _ABSORBED = "it does not vary among the patients who are at risk together"
 
@@ -132,11 +129,6 @@ class Cox(Frailty):
         return np.eye(len(state["parameters"]) + 1, dtype=bool)[rows.labels, 1:]
 
     def summarise(self, state: State, rows: TrainingRows) -> State:
-        # Threads spend longer waiting for each other than they save on the product of a long, narrow matrix.
-        with one_blas_thread() if len(rows.labels) > _MANY_ROWS else nullcontext():
-            return self._summarise(state, rows)
-
-    def _summarise(self, state: State, rows: TrainingRows) -> State:
         stage = Stage.DERIVATIVES if self.is_stratified else state["stage"]
         if stage == Stage.SCORES or (stage == Stage.DERIVATIVES and not state["closing"]):
             return super().summarise(state, rows)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Ints
 from fedstudy.models.compiler import compiled
-from fedstudy.models.neural.kernels.lanes import cell, prefetch
+from fedstudy.models.lanes import cell, prefetch
 
 Codes = NDArray[np.uint16]
 Order = NDArray[np.uint32]

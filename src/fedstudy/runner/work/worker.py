@@ -1,25 +1,17 @@
 """The run's handle on one worker process."""
 
-import os
 import subprocess
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 
+from fedstudy import helper_process
 from fedstudy.federation.wire import Message
 from fedstudy.runner.work.worker_messages import Advanced, LeaveCores, Ready, received, send
 
 
 class Worker:
     def __init__(self) -> None:
-        # It finds the modules that this process does, and none in the working folder. Its errors may quote patients.
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", f"{__package__}.worker_process"],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-        )
+        process = helper_process.start(f"{__package__}.worker_process", replies=subprocess.PIPE)
         assert process.stdin and process.stdout
         self._process, self._requests, self._replies = process, process.stdin, process.stdout
         self._left = 0

@@ -3,13 +3,13 @@
 import json
 import os
 import sys
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
 from queue import SimpleQueue
 
+from fedstudy import helper_process
 from fedstudy.cores import lent, using_jobs
 from fedstudy.federation.wire import Message
 from fedstudy.predict.held_out import HeldOut
@@ -20,12 +20,10 @@ from fedstudy.runner.work.worker_messages import Advanced, LeaveCores, OpenVaria
 from fedstudy.study.loading.load import resolve_study
 
 
-def main() -> None:
-    requests = SimpleQueue[Message]()
+def _work(requests: SimpleQueue[Message]) -> None:
     # Whatever a library prints must not land among the messages.
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    threading.Thread(target=_listen, args=[requests], daemon=True).start()
     with ExitStack() as stack:
         while request := requests.get():
             if isinstance(request, OpenVariant):
@@ -36,17 +34,14 @@ def main() -> None:
             send(replies, Ready())
 
 
-def _listen(requests: "SimpleQueue[Message]") -> None:
+def _requests() -> Iterator[Message]:
+    """Yields what the run asks for. A new share of the cores counts at once, in the middle of an assignment too."""
     accepted: list[type[Message]] = [OpenVariant, Assignment, LeaveCores]
-    try:
-        for message in received(sys.stdin.buffer, *accepted):
-            if isinstance(message, LeaveCores):
-                lent.elsewhere = message.cores
-            else:
-                requests.put(message)
-    finally:
-        # The run has ended, however it did, and another may take its folder. Files are only ever written whole.
-        os._exit(0)
+    for message in received(sys.stdin.buffer, *accepted):
+        if isinstance(message, LeaveCores):
+            lent.elsewhere = message.cores
+        else:
+            yield message
 
 
 def _opened(request: OpenVariant, progress: Callable[[str, float], None]) -> VariantWork:
@@ -64,8 +59,4 @@ def _opened(request: OpenVariant, progress: Callable[[str, float], None]) -> Var
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    finally:
-        # An orderly exit would abort, since the listener holds the pipe.
-        os._exit(1)
+    helper_process.serve(_requests(), _work)

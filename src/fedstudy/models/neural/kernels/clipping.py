@@ -3,10 +3,10 @@
 import numpy as np
 
 from fedstudy.arrays import Floats, Ints
+from fedstudy.models.lanes import LANES, cell
 from fedstudy.models.neural.kernels.arithmetic import Singles, compiled, part
 from fedstudy.models.neural.kernels.backpropagation import Setup, backpropagate, block_gradient
 from fedstudy.models.neural.kernels.block_arrays import Clipping, Workspace
-from fedstudy.models.neural.kernels.lanes import LANES, cell
 from fedstudy.models.neural.kernels.optimiser import Rule, factor_within
 
 

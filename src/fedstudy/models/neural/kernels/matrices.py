@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedstudy.models.neural.kernels.arithmetic import Singles, part
-from fedstudy.models.neural.kernels.lanes import (
+from fedstudy.models.lanes import (
     TILE,
     Pointer,
     cell,
@@ -17,6 +16,7 @@ from fedstudy.models.neural.kernels.lanes import (
     transpose_tile,
     zeros,
 )
+from fedstudy.models.neural.kernels.arithmetic import Singles, part
 
 
 @part

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fedstudy.arrays import Floats, Ints
-from fedstudy.models.neural.kernels.arithmetic import Singles, compiled, part
-from fedstudy.models.neural.kernels.lanes import (
+from fedstudy.models.lanes import (
     cell,
 )
+from fedstudy.models.neural.kernels.arithmetic import Singles, compiled, part
 
 _BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-8  # torch.optim.Adam's defaults
 # A dead unit's moments would decay into subnormal numbers, on which some processors crawl.
