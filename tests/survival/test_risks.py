@@ -38,6 +38,14 @@ def test_a_site_with_few_events_keeps_the_shared_shape_at_nearly_its_own_level()
     assert found.hazards == pytest.approx(shared.hazards * (9 + 2) / (40 * 0.5 + 2))
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("causes", [1, 2])
+def test_hazards_too_large_to_multiply_give_a_certain_event(causes):
+    baseline = Baseline(np.array([0.0, 10]), np.tile([0, np.exp(600)], (causes, 1)))
+    risks = baseline.incidence(np.array([[-600.0] * causes, [190.0] * causes]), [5.0])[:, 0]
+    assert risks == pytest.approx(np.array([[-np.expm1(-causes / 2)] * causes, [1] * causes]) / causes)
+
+
 def test_after_a_sites_follow_up_its_baseline_rises_as_the_shared_one_does():
     shared, values = Baseline(np.array([0.0, 4, 10]), np.array([[0, 0.1, 0.5]])), np.array([[1.0, -1], [4, -1]])
     found = own_baseline(shared, np.array([1, 0]), values, np.zeros((2, 1)), least=1)

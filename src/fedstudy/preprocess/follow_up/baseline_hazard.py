@@ -16,7 +16,7 @@ DECLARED_STEPS = 12
 MOST_LOGIT = 50.0  # a log relative hazard beyond this changes no risk, and could overflow a sum
 _PRECISION = 0.001  # it is saved, so it keeps no more digits of a sum than this
 _CELLS_AT_ONCE = 1 << 15  # they stay in the cache
-_NO_HAZARD = 1e-200
+_NO_HAZARD, _MOST_LOG_HAZARD = 1e-200, 690.0
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,9 @@ class Baseline(TypedState):
         wanted = np.asarray(times, dtype=np.float64)
         known = ~np.isnan(self.hazards).any(axis=0)
         whole = Baseline(self.hazard_times[known], self.hazards[:, known])
-        risks = whole._incidence(np.exp(np.minimum(logits, 4 * MOST_LOGIT))[:, None], wanted)
+        # A fit that has run away can have huge hazards too. Long before their product overflows, the event is certain.
+        most = np.minimum(_MOST_LOG_HAZARD - np.log(whole.hazards.max(axis=1, initial=1)), 4 * MOST_LOGIT)
+        risks = whole._incidence(np.exp(np.minimum(logits, most))[:, None], wanted)
         return np.where(self.supports(wanted)[:, None], risks, np.nan)
 
     def supports(self, times: Floats) -> Mask:
