@@ -66,6 +66,18 @@ def test_the_spread_of_many_models_mean_is_that_of_resampling_them_all(rows):
     assert np.abs(full[:, :1] - plain).min(axis=0) == pytest.approx(0, abs=1e-12)
 
 
+def test_the_mean_sensitivity_of_many_models_on_a_few_cases_is_resampled_exactly():
+    (_, logits), patients = scorings(21, 20), np.arange(20)
+    labels = (patients < 3).astype(int)
+    marks = [marks_of(own, labels, np.zeros(2), COARSE) for own in logits]
+    found = bootstrap.site_deviations(SITE, marks, patients, len(marks))
+    summed, defined = (found[name][:, OUTCOME.place_of("sensitivity")] for name in found)
+    ((_, repeats),) = bootstrap.resamples(SITE, patients, 0)
+    drawn, flagged = repeats[repeats[:, :3].any(axis=1), :3], (logits[:, :3, 1] > 0).mean(axis=0)
+    wanted = drawn @ flagged / drawn.sum(axis=1) - flagged.mean()
+    np.testing.assert_allclose(np.sort(summed[defined > 0] / defined[defined > 0]), np.sort(wanted), atol=1e-12)
+
+
 @pytest.mark.parametrize(("models", "borrowers", "each"), [(100, 900, 100), (990, 10, 990), (500, 500, 100)])
 def test_models_are_lent_evenly_and_all_of_them_where_they_or_the_borrowers_are_few(models, borrowers, each):
     owners, others = dict.fromkeys(f"a{at}" for at in range(models)), [f"b{at}" for at in range(borrowers)]

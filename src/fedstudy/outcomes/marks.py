@@ -74,6 +74,10 @@ class Marks:
         amounts *= (cells >= 0).all(axis=1, keepdims=True)
         return replace(self, places=places, amounts=amounts, grid=np.zeros(edges.shape))
 
+    def of_confusion(self) -> Self:
+        """Keeps only the marks in the confusion matrix, which are quick to recount. The totals are left at 0."""
+        return replace(self, places=self.places[:, :1], amounts=self.amounts[:, :1], grid=self.grid[:, :0])
+
     @property
     def cells(self) -> int:
         return self.layout.sums + 2 * self.grid.size

@@ -83,25 +83,34 @@ def _by_a_sample(outcome: Outcome, scored: Sequence[Marks], counts: Sequence[Cou
     """Returns nearly the same, at the cost of a few scorings.
 
     To first order a deviation is a sum of the rows' influences, and those add up over all scorings. What is left is
-    small, so a sample of the scorings stands for all in that, and in how often a resample has a value.
+    small, so a sample of the scorings stands for all in that, and in how often a resample has a value. It is not small
+    for a rate among few patients, so every confusion matrix is recounted.
     """
-    originals = outcome.measure_each(counts)
+    originals, metrics = outcome.measure_each(counts), list(outcome.metrics.values())
+    rates = [at for at, metric in enumerate(metrics) if metric.needs_threshold]
+    confusions = [marks.of_confusion() for marks in scored]
     sample: dict[int, Floats] = {}
     chosen, of_all = set(np.random.default_rng(0).permutation(len(scored))[:SAMPLED].tolist()), np.zeros(())
     for at, influences in enumerate(_influences(outcome, scored, counts)):
         of_all = of_all + np.where(np.isnan(originals[at]), 0, influences)
         sample |= {at: influences} if at in chosen else {}
-    first_order, summed = np.zeros((REPLICATES, len(outcome.metrics))), np.zeros((2, REPLICATES, len(outcome.metrics)))
+    first_order, (summed, in_full) = np.zeros((REPLICATES, len(metrics))), np.zeros((2, 2, REPLICATES, len(metrics)))
     for block, repeats in blocks:
         more = repeats - 1
         first_order[block] = more @ of_all
         for at, influences in sample.items():
             away = outcome.measure(scored[at].recount(repeats)) - originals[at]
             summed[:, block] += _with_defined(away - more @ influences)
+        for marks, original in zip(confusions, originals[:, rates], strict=True):
+            again = marks.recount(repeats)
+            away = np.transpose([metrics[at].compute(again) for at in rates]) - original
+            in_full[:, block, rates] += _with_defined(away)
     everyone, few = ((~np.isnan(own)).sum(axis=0) for own in (originals, originals[list(sample)]))
     rest, share = summed / np.maximum(few, 1)
     share[:, few == 0] = 1
-    return np.array([first_order * share + rest * everyone, share * everyone])
+    found = np.array([first_order * share + rest * everyone, share * everyone])
+    found[..., rates] = in_full[..., rates]
+    return found
 
 
 def _with_defined(away: Floats) -> Floats:
