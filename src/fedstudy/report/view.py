@@ -145,8 +145,8 @@ class View:
         return f"{arm} ({_ROLES[self.role(arm)]})"
 
     def term_title(self, term: str) -> str:
-        """Returns what a reader sees for a term of a regression, such as "sex=M" or "age"."""
-        return " × ".join(self._term_titles.get(part, part) for part in term.split(" × "))
+        """Returns what a reader sees for a term of a regression, such as "sex=M" or "age * sex=M"."""
+        return " × ".join(self._term_titles.get(part, part) for part in term.split(" * "))
 
     @cached_property
     def _term_titles(self) -> dict[str, str]:

@@ -38,9 +38,9 @@ def model_figures(view: View, text: OutcomeText) -> Iterator[Picture]:
     (name,) = min(fits, key=lambda key: key != (text.first_coefficients,))
     splines = view.tables.spline_curves
     splines = splines[(splines["method"] == arm) & (splines["site"] == ALL) & (splines["class"] == name)]
-    pieces = tuple(f"{column}'" for column in splines["column"].unique())
-    terms = fits[name,][~fits[name,]["term"].isin([*INTERCEPTS, *splines["column"]])]
-    terms = terms[[not any(part.startswith(pieces) for part in term.split(" × ")) for term in terms["term"]]]
+    # One piece of a spline has no meaning by itself, and nor has its product with another term.
+    curved, terms = set(splines["column"]), fits[name,][~fits[name,]["term"].isin(INTERCEPTS)]
+    terms = terms.loc[[curved.isdisjoint(part.rstrip("'") for part in term.split(" * ")) for term in terms["term"]]]
     of = f"{text.coefficients_of(name)}, for {arm}"
     if terms["estimate"].notna().any():
         yield _effects(view, terms, of)
@@ -71,7 +71,7 @@ def _effects(view: View, terms: pd.DataFrame, of: str) -> Picture:
         canvas.ratio_scale(axes.xaxis)
     caption = joined(
         "Each is adjusted for the others. A number’s is for one unit more, and a level’s is against the first level.",
-        f"Only the {_MOST_TERMS} {strongest(terms)} of {len(terms):,} terms are drawn." * (len(terms) > _MOST_TERMS),
+        strongest(terms, _MOST_TERMS) * (len(terms) > _MOST_TERMS),
     )
     return canvas.finished(figure, "effects", f"{capital(section.noun)}s: {of}", caption)
 

@@ -81,11 +81,12 @@ class Coefficients(Section):
     def _terms(self, fit: pd.DataFrame, caption: str) -> Table:
         # Results from before there were kinds of term have only their names.
         shown = fit[~fit["kind"].isin(["intercept", "threshold"]) & ~fit["term"].isin(INTERCEPTS)]
-        key = ""
-        if len(shown) > MOST_ROWS:
-            key = f"These are the {LISTED_ROWS} {strongest(shown)} of {len(shown):,} terms. coefficients.csv has all."
-            shown = shown.loc[self.strengths(shown).nlargest(LISTED_ROWS).index]
-        terms = rows_of(shown, "term", self.ratio or "estimate", "low", "high", "p", "note")
+        # The sites may be hundreds, and must neither bury the slopes nor compete with them for room.
+        slopes, sites, key = shown[shown["kind"] != "site"], shown[shown["kind"] == "site"], ""
+        if len(slopes) > MOST_ROWS:
+            key = f"{strongest(slopes, LISTED_ROWS)} coefficients.csv has all."
+            slopes = slopes.loc[self.strengths(slopes).nlargest(LISTED_ROWS).index]
+        terms = rows_of(pd.concat([slopes, sites]), "term", self.ratio or "estimate", "low", "high", "p", "note")
         rows = [Row(self.view.term_title(term), self._cells(*rest)) for term, *rest in terms]
         return Table("Term", [capital(self.noun), "95% interval", "p"], rows, caption=caption, key=key)
 
@@ -114,9 +115,10 @@ class Coefficients(Section):
         return [Cell(text), Cell(ends, note=sentence(note)), Cell(p_value(p))] if ends else [Cell(text), gap, gap]
 
 
-def strongest(terms: pd.DataFrame) -> str:
-    """Returns the word for the terms that have the highest `strengths`."""
-    return "clearest" if terms["std_error"].notna().any() else "largest, for one SD of their column,"
+def strongest(terms: pd.DataFrame, count: int) -> str:
+    """Says that only so many terms are shown, which have the highest `strengths`."""
+    effects = "clearest effects" if terms["std_error"].notna().any() else "largest effects for one SD of their column"
+    return f"Of {len(terms):,} terms, these are the {count} with the {effects}."
 
 
 def _extras(figures: pd.DataFrame) -> Table:

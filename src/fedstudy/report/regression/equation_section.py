@@ -35,27 +35,33 @@ class FullEquation(Section):
         )
 
     @cached_property
-    def lines(self) -> list[str]:
+    def _whole(self) -> list[str]:
         view = self.view
         if self.arm:
             # The report is still written if the models have been moved away.
             with suppress(StudyError):
                 model = load_model(named_folder(named_folder(view.tables.folder / "models", view.name), self.arm))
                 if equation := equation_of(model):
-                    lines = lines_of(equation, view.schema.title, view.schema.level_title)
-                    return lines if len(lines) <= _MOST_PRINTED else []
+                    return lines_of(equation, view.schema.title, view.schema.level_title)
         return []
 
     @property
+    def lines(self) -> list[str]:
+        return self._whole if len(self._whole) <= _MOST_PRINTED else []
+
+    @property
     def applies(self) -> bool:
-        return bool(self.lines)
+        return bool(self._whole)
 
     def source(self) -> str:
         rows = (
             "every row of the training sites" if self.view.evaluation.final_fit else "the first trial’s training rows"
         )
         fitted = f", as it was fitted to {rows}" * self.view.arms[self.arm].method.trains
+        if not self.lines:
+            return f"The equation of {self.view.label(self.arm)} has {len(self._whole):,} lines, too many to print."
         return f"This is the saved model of {self.view.label(self.arm)}{fitted}."
 
     def statements(self) -> Iterator[Statement]:
-        yield Statement("saved", f"The full equation of {self.arm} is in this report.")
+        if self.lines:
+            yield Statement("saved", f"The full equation of {self.arm} is in this report.")

@@ -31,7 +31,7 @@ class JointTests(Section):
         for arm, site in sorted(fits, key=lambda key: (key[1] != ALL, self.view.role(key[0]) != "federated")):
             tests, rows, key = fits[arm, site], [], ""
             if len(tests) > MOST_ROWS:
-                key = f"These are {LISTED_ROWS} of {len(tests):,} tests, by their p-values. joint_tests.csv has all."
+                key = f"Of {len(tests):,} tests, these {LISTED_ROWS} have the least p-values. joint_tests.csv has all."
                 tests = tests.sort_values("p", kind="stable")[:LISTED_ROWS]
             for (outcome,), own in groups_of(tests, "class").items():
                 rows += [Row(outcome or "All together", [])] * (tests["class"].nunique() > 1)
