@@ -39,7 +39,7 @@ State = dict[str, Array]
 
 
 def stack(states: Sequence[State]) -> State:
-    return {name: np.stack([state[name] for state in states]) for name in states[0]}
+    return {name: np.array([state[name] for state in states]) for name in states[0]}
 
 
 def pick(stacked: State, trials: int | slice | NDArray[np.int64]) -> State:

@@ -1,9 +1,19 @@
 """The base of every table in a study file."""
 
 import hashlib
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
 
 from pydantic import BaseModel, ConfigDict, model_validator
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class _Derived:
+    owner: "Settings"
+    found: dict[str, object] = field(default_factory=dict)
 
 
 class Settings(BaseModel):
@@ -20,8 +30,17 @@ class Settings(BaseModel):
         # TOML has no null.
         if not isinstance(given, dict):
             return given
-        optional = {field.alias or name for name, field in cls.model_fields.items() if field.default is None}
+        optional = {own.alias or name for name, own in cls.model_fields.items() if own.default is None}
         return {key: None if value is False and key in optional else value for key, value in given.items()}
 
     def digest(self) -> str:
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()
+
+    def _derived(self, name: str, find: Callable[[], T]) -> T:
+        """Works something out once. Unlike a cached property, it does not pass to a copy, which may differ."""
+        kept: _Derived | None = vars(self).get("_kept")
+        if kept is None or kept.owner is not self:
+            kept = vars(self)["_kept"] = _Derived(self)
+        if name not in kept.found:
+            kept.found[name] = find()
+        return cast(T, kept.found[name])

@@ -158,3 +158,14 @@ def test_a_time_of_death_for_a_patient_who_is_alive_is_refused_unless_the_status
         read(keys, died=[3, 4, None, None, 5], **columns)
     source = {"columns": {"y": {"map": {"2": 0}}}}
     assert read(keys, source, died=[3, 4, None, None, 5], **columns).values[-1, 0] == 5
+
+
+def test_a_copy_of_a_schema_has_its_own_outcome_and_columns():
+    columns = {"age": {"type": "number"}, "sex": {"type": "category", "levels": ["f", "m"]}}
+    keys = {"outcome": "survival", "label": "died", "classes": ["no", "yes"], "time": "days", "columns": columns}
+    schema = Schema.model_validate(keys)
+    assert (schema.outcome.horizons, schema.numbers, schema.categories) == ((), [0], [1])
+    assert schema.with_horizons([30.0]).outcome.horizons == (30.0,)
+    fewer = schema.only(["sex"], schema.kind)
+    assert (fewer.numbers, fewer.categories, fewer.level_starts.tolist()) == ([], [0], [0, 2])
+    assert schema == Schema.model_validate(keys)

@@ -104,6 +104,9 @@ class OutcomeKeys(Settings):
 
     @property
     def outcome(self) -> Outcome:
+        return self._derived("outcome", self._with_added)
+
+    def _with_added(self) -> Outcome:
         outcome = self._built_in()
         return replace(outcome, metrics={**outcome.metrics, **self._added}) if self._added else outcome
 

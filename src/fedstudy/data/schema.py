@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, Literal, Self
 
@@ -54,12 +53,6 @@ class Column(Settings):
         if unknown := [level for level in self.labels if code(level) not in known]:
             raise ValueError(f'`labels` has "{unknown[0]}", which is not one of the levels. Mend it, or remove it.')
         return self
-
-
-@dataclass(frozen=True, eq=False)
-class _Starts:
-    columns: dict[str, Column]
-    starts: Ints
 
 
 class Schema(OutcomeKeys):
@@ -225,23 +218,22 @@ class Schema(OutcomeKeys):
     @property
     def numbers(self) -> list[int]:
         """Positions of the number columns."""
-        return np.flatnonzero(np.diff(self.level_starts) == 0).tolist()
+        return self._derived("numbers", lambda: np.flatnonzero(np.diff(self.level_starts) == 0).tolist())
 
     @property
     def categories(self) -> list[int]:
         """Positions of the category columns."""
-        return np.flatnonzero(np.diff(self.level_starts)).tolist()
+        return self._derived("categories", lambda: np.flatnonzero(np.diff(self.level_starts)).tolist())
 
     @property
     def level_starts(self) -> Ints:
         """Where each column's levels begin in one list of all levels. The last entry is their number."""
-        # Every step asks. A copy of the schema brings this along, but may have other columns.
-        kept: _Starts | None = vars(self).get("_starts")
-        if kept is None or kept.columns is not self.columns:
-            starts = np.cumsum([0, *(len(column.levels) for column in self.columns.values())])
-            starts.flags.writeable = False
-            kept = vars(self)["_starts"] = _Starts(self.columns, starts)
-        return kept.starts
+        return self._derived("level starts", self._level_starts)
+
+    def _level_starts(self) -> Ints:
+        starts = np.cumsum([0, *(len(column.levels) for column in self.columns.values())])
+        starts.flags.writeable = False
+        return starts
 
 
 def directed_metrics(schema: Schema | None) -> list[str]:

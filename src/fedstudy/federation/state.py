@@ -1,7 +1,8 @@
 """Typed state: a dataclass of named arrays, which travels and is saved as a plain `State` dictionary."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import MISSING, dataclass, fields
+from functools import cache
 from typing import Any, Self
 
 from pydantic import GetCoreSchemaHandler
@@ -21,8 +22,7 @@ class TypedState:
     @classmethod
     def of(cls, state: State) -> Self:
         """Reads this class's fields and ignores other arrays. Raises KeyError if a field with no default is absent."""
-        wanted = (field.name for field in fields(cls) if field.name in state or field.default is MISSING)
-        return cls(**{name: state[name] for name in wanted})
+        return cls(**{name: state[name] for name, is_needed in _fields(cls) if is_needed or name in state})
 
     @classmethod
     def find(cls, state: State) -> Self | None:
@@ -34,7 +34,7 @@ class TypedState:
 
     def arrays(self) -> State:
         """Returns the arrays that are present, by name."""
-        return {field.name: array for field in fields(self) if (array := getattr(self, field.name)) is not None}
+        return {name: array for name, _ in _fields(type(self)) if (array := getattr(self, name)) is not None}
 
     @classmethod
     def stack(cls, trials: Sequence[Self]) -> Self:
@@ -57,3 +57,11 @@ class TypedState:
         state = handler.generate_schema(State)
         written = core_schema.wrap_serializer_function_ser_schema(lambda own, write: write(own.arrays()), schema=state)
         return core_schema.no_info_wrap_validator_function(read, state, serialization=written)
+
+
+def _find_fields(kind: type[Any]) -> list[tuple[str, bool]]:
+    """Returns each field's name, and whether it lacks a default."""
+    return [(field.name, field.default is MISSING) for field in fields(kind)]
+
+
+_fields: Callable[[type[Any]], list[tuple[str, bool]]] = cache(_find_fields)

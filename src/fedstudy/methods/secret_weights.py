@@ -43,9 +43,9 @@ class Secrets:
         if not self._apply or not (draw or self.leaving):
             return weights
         # The pool's figures differ from the sites' totals in their last digits.
-        figures = (np.round(self.fitted[name].astype(np.float64), 9) + 0.0 for name in sorted(self.fitted))
+        figures = np.concatenate([self.fitted[name] for name in sorted(self.fitted)], axis=None, dtype=np.float64)
         with np.errstate(over="ignore"):
-            shared = b"".join(array.astype(np.float32).tobytes() for array in figures)
+            shared = (np.round(figures, 9) + 0.0).astype(np.float32).tobytes()
         for place in distinct_numbers(rows.sites):
             digest, own = hashlib.sha256(shared), rows.sites == place
             for array in (rows.features, rows.labels, *([] if rows.values is None else [rows.values])):

@@ -71,7 +71,7 @@ class Arrow:
         self._size, self._intercepts = parameters.size + len(state["extras"]), places[:, : self.sites].T
         self._shared = np.append(places[:, self.sites :], np.arange(parameters.size, self._size))
         # These mark the intercepts among one site's parameters.
-        self._is_own = np.isin(self._places(0), self._intercepts[0])
+        self._is_own = (self._places(0)[:, None] == self._intercepts[0]).any(axis=1)
 
     def _places(self, site: int) -> Ints:
         """Returns where a site's parameters are among all."""
