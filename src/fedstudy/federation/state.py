@@ -64,4 +64,4 @@ def _find_fields(kind: type[Any]) -> list[tuple[str, bool]]:
     return [(field.name, field.default is MISSING) for field in fields(kind)]
 
 
-_fields: Callable[[type[Any]], list[tuple[str, bool]]] = cache(_find_fields)
+_fields: Callable[[type[Any]], list[tuple[str, bool]]] = cache(_find_fields)  # type: ignore[assignment]
