@@ -10,7 +10,7 @@ import fedstudy
 from fedstudy.data.records import Rows
 from fedstudy.data.schema import Schema
 from fedstudy.preprocess.balance import Balance, balanced
-from fedstudy.preprocess.neighbours import CALIPER
+from fedstudy.preprocess.matching.controls import CALIPER
 from fedstudy.results.run_record import read_record
 
 COLUMNS = {

@@ -5,7 +5,9 @@ import pytest
 from scipy.spatial import KDTree
 
 from fedstudy.preprocess import neighbours
-from fedstudy.preprocess.neighbours import CALIPER, matches, nearest_others
+from fedstudy.preprocess.matching import controls as matching
+from fedstudy.preprocess.matching.controls import CALIPER, matches
+from fedstudy.preprocess.neighbours import nearest_others
 
 
 def plain_matches(cases, controls, reuse, rng, first_look):
@@ -24,10 +26,15 @@ def plain_matches(cases, controls, reuse, rng, first_look):
 
 
 @pytest.mark.parametrize("reuse", [False, True])
-@pytest.mark.parametrize(("axes", "step"), [(2, 0), (9, 0), (2, CALIPER), (9, 3 / np.sqrt(2))])
+@pytest.mark.parametrize(
+    ("axes", "step"), [(2, 0), (9, 0), (2, CALIPER), (9, 3 / np.sqrt(2)), (19, 1.1), (1, 1.5), (3, 3), (2, 99)]
+)
 def test_matches_are_those_of_a_search_of_every_control(monkeypatch, reuse, axes, step):
-    """On a grid, distances tie with each other or with the caliper. The cases use up the controls near them."""
-    monkeypatch.setattr(neighbours, "FIRST_LOOK", 30)
+    """On a grid, distances tie with each other or with the caliper. A coarse one has crowds of equal controls.
+
+    The cases use up the controls near them.
+    """
+    monkeypatch.setattr(matching, "FIRST_LOOK", 30)
     points = np.random.default_rng(0).normal(size=(1_001, axes))
     points[:480] += 1
     cases, controls = np.split(np.rint(points / step) * step if step else points, [480])

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from fedstudy.arrays import Floats, Ints
 from fedstudy.data.records import Rows
 from fedstudy.data.schema import Schema
-from fedstudy.preprocess.neighbours import matches, nearest_others
+from fedstudy.preprocess.neighbours import nearest_others
 from fedstudy.problems import listing
 from fedstudy.settings import Settings
 
@@ -76,6 +76,8 @@ def balanced(rows: Rows, balance: Balance, schema: Schema, rng: np.random.Genera
         elif not columns:
             drawn.append(rng.choice(controls, wanted, replace=balance.replace))
         else:
+            from fedstudy.preprocess.matching.controls import matches
+
             # Every case gets a first control before any gets a second.
             turns = np.resize(rng.permutation(cases), wanted)
             drawn.append(controls[matches(points[turns], points[controls], balance.replace, rng)])

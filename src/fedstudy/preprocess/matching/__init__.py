@@ -1,0 +1,1 @@
+"""Matches controls to cases in compiled code. Import it late, since Numba is slow to load."""
