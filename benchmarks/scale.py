@@ -9,7 +9,8 @@
 A case is one model, outcome or optional step, timed from reading a CSV file. So that fixed costs hide nothing, a pair
 is timed on one core in copies of a process that has imported everything, and the report is timed apart. The report
 reads only result tables, so it is timed only where those grow. A fifth of the columns are categories, and 3% of the
-cells are gaps. The first category has `levels` levels and the others three. Ten times the sites have ten times the rows.
+cells are gaps. The first category has `levels` levels and the others three. Ten times the sites have ten times
+the rows.
 """
 
 import argparse
@@ -20,7 +21,7 @@ import sys
 import tempfile
 import time
 import traceback
-from contextlib import chdir, redirect_stderr, redirect_stdout
+from contextlib import chdir, nullcontext, redirect_stderr, redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -69,8 +70,8 @@ class Case(NamedTuple):
     command: tuple = ()  # what is timed, if not a plain run
 
 
-def model(name, outcome="class", **keys):
-    return Case({"model": {"type": name, **keys}}, outcome)
+def model(name, outcome="class", methods=("exact",), **keys):
+    return Case({"model": {"type": name, **keys}, "methods": {one: {} for one in methods}}, outcome)
 
 
 def network(*methods, outcome="class", **keys):
@@ -108,16 +109,16 @@ CASES = {
     "linear": model("linear", "number"),
     "poisson": model("poisson", "count"),
     "negative_binomial": model("negative_binomial", "count"),
-    "cox": model("cox", "survival"),
+    "cox": model("cox", "survival", ("local", "exact")),
     "cox_shared": model("cox", "survival", baseline="shared"),
     "frailty": model("cox", "survival", baseline="shared", site_intercepts="random"),
     "competing": model("cox", "competing"),
     "naive_bayes": model("naive_bayes", kind="gaussian"),
-    "boosting": model("boosting", trees=20),
+    "boosting": model("boosting", methods=("local", "exact"), trees=20),
     "boosting_survival": model("boosting", "survival", trees=20),
     "mlp": network("local", "pooled", "fedavg"),
-    "mlp_survival": network("local", "fedavg", outcome="survival"),
-    "svm": network("local", "fedavg", model={"type": "svm"}),
+    "mlp_survival": network("fedavg", outcome="survival"),
+    "svm": network("fedavg", model={"type": "svm"}),
     # Methods
     "personal": network("fedper", "ditto", "ensemble", **{"evaluation.validation": 0.2}),
     "in_turn": network("transfer", "incremental"),
@@ -363,15 +364,11 @@ def forked(work, folder, timeout):
 
 
 def in_this_process(command):
-    """Does a command on one core, and leaves out a run's report."""
+    """Does a command, but leaves out a run's report."""
     from fedstudy.cli.main import app
 
-    with patch.dict(os.environ, FEDSTUDY_JOBS="1"):
-        if command == REPORT:
-            app(command, standalone_mode=False)
-        else:
-            with patch("fedstudy.report.page.write_report"):
-                app(command, standalone_mode=False)
+    with nullcontext() if command == REPORT else patch("fedstudy.report.page.write_report"):
+        app(command, standalone_mode=False)
 
 
 def as_a_command(command):
@@ -434,6 +431,7 @@ def compared(name, dimension, size, timeout):
 
 def sweep(names, sizes, timeout):
     """Prints a table of the ratios, and returns whether every command finished."""
+    os.environ.update(FEDSTUDY_JOBS="1", OMP_NUM_THREADS="1")  # a copy would wait for ever for threads that it lacks
     gc.set_threshold(10_000, 30)  # as the command does
     found, failed = {}, set()
     for name in names:
