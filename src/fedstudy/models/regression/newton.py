@@ -129,7 +129,10 @@ class Newton(Point, Uncertainty):
             fit = fit._first_seen(sums)
         root = inverse_root(sums.hessian, fit.basis)
         fit = replace(fit, inverse=root @ root.T)
-        stepped = fit._stepped(sums if steering is None else replace(sums, hessian=steering), other_gain)
+        if steering is None:
+            stepped = fit._stepped(sums, other_gain, None if fit.is_penalised else root)
+        else:
+            stepped = fit._stepped(replace(sums, hessian=steering), other_gain)
         if fit.passes == 1:
             # Its rows may have had secret weights, so its step may lose a little. It is halved if it loses much.
             return replace(stepped, loss=np.array(loss + len(fit.flat)))
@@ -171,14 +174,14 @@ class Newton(Point, Uncertainty):
         l2, l1 = best_penalties(self.flat, sums, self.penalised, *given)
         return replace(self, l2=np.array(l2), l1=np.array(l1), is_tuning=np.array(False))._with_penalised_basis(sums)
 
-    def _stepped(self, sums: Derivatives, other_gain: float) -> Self:
-        """Moves to the best point of the penalised quadratic."""
+    def _stepped(self, sums: Derivatives, other_gain: float, root: Floats | None = None) -> Self:
+        """Moves to the best point of the penalised quadratic, whose `inverse_root` may be known already."""
         flat, hessian = self.flat, sums.hessian + np.diag(self.l2 * self.penalised)
         if self.l1:
             step = Quadratic(flat, sums.gradient, sums.hessian, self.penalised).step(float(self.l2), float(self.l1))
             gain = step @ hessian @ step
         else:
-            root = inverse_root(hessian, self.penalised_basis)
+            root = inverse_root(hessian, self.penalised_basis) if root is None else root
             whitened = root.T @ (sums.gradient - self.l2 * self.penalised * flat)
             step, gain = root @ whitened, whitened @ whitened
         falls = self.positive & (step < -0.9 * flat)
