@@ -235,7 +235,7 @@ def _in_rounds(run: Run, sites: list[str], asked: AloneTask, name: str) -> Fitte
     epochs = run.arm.method.epochs_alone(run.arm)
     rounds = -(-epochs // run.arm.training.local_epochs)
     progress = {site: run.checkpoints.find(f"{name} at {site}", Progress) or Progress() for site in sites}
-    at_once = min(run.rounds_a_trip, rounds)
+    at_once = min(run.rounds_to_a_save, rounds)
     for number in range(1, rounds + 1, at_once):
         first = None
         if number == 1 and not asked.borrowed and network_of(run.arm).starts_at_coordinator:

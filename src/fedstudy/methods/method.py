@@ -39,6 +39,7 @@ from fedstudy.seeds import generator
 ALL = "all"
 POOL = "pooled"
 _WORK_A_TRIP = 10**9  # weights times the rows that pass through them
+_SITES_TO_A_ROUND, _MOST_UNSAVED = 10, 10
 _Held = TypeVar("_Held")
 
 # A method's part in the comparisons. Of two arms, the one whose role comes first here is judged against the other.
@@ -388,8 +389,19 @@ class Run:
     @property
     def rounds_a_trip(self) -> int:
         """How many of a network's rounds are a few seconds' work. Only then do round trips take much of the time."""
+        return 1 if self.federation.simulated else self._quick_rounds
+
+    @property
+    def rounds_to_a_save(self) -> int:
+        """How many rounds a site trains alone in one task. Many simulated sites would do little but save each one."""
+        if not self.federation.simulated:
+            return self.rounds_a_trip
+        return min(self._quick_rounds, -(-self.places // _SITES_TO_A_ROUND), _MOST_UNSAVED)
+
+    @property
+    def _quick_rounds(self) -> int:
         arm = self.arm
-        if self.federation.simulated or arm.model.draws_heat_maps or arm.model.takes_bags:
+        if arm.model.draws_heat_maps or arm.model.takes_bags:
             return 1
         weights = arm.model.size(self.pipeline.width, self.schema.outcome.outputs)[0] * len(self.trials)
         return max(_WORK_A_TRIP // max(weights * max(self.sites.values()) * arm.training.local_epochs, 1), 1)

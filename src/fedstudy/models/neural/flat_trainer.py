@@ -41,11 +41,12 @@ class FlatTrainer:
         )
 
     def weights(self) -> State:
-        before = [self._start.weights[name] for name in self._names]
-        parts = np.split(self._state[:, 0], np.cumsum([array[0].size for array in before])[:-1], axis=1)
-        return {
-            name: part.reshape(old.shape).copy() for name, part, old in zip(self._names, parts, before, strict=True)
-        }
+        weights, end = {}, 0
+        for name in self._names:
+            before = self._start.weights[name]
+            start, end = end, end + before[0].size
+            weights[name] = self._state[:, 0, start:end].reshape(before.shape).copy()
+        return weights
 
     def optimiser(self) -> State:
         return {"moments": self._state[:, 1:3].copy(), "steps": self._steps.copy()}
