@@ -120,7 +120,8 @@ CASES = {
     "mlp_survival": network("fedavg", outcome="survival"),
     "svm": network("fedavg", model={"type": "svm"}),
     # Methods
-    "personal": network("fedper", "ditto", "ensemble", **{"evaluation.validation": 0.2}),
+    "personal": network("fedper", "ditto"),
+    "ensemble": network("ensemble", training={"rounds": 2}, **{"evaluation.validation": 0.2}),
     "in_turn": network("transfer", "incremental"),
     "private": network("fedavg", privacy={"dp": {}}),
     "trees_in_turn": Case({"model": {"type": "boosting", "trees": 20}, "methods": {"incremental": {}}}),
@@ -201,7 +202,7 @@ MATTERS_TO = {
     ),
     "repeats": names_in(
         "logistic lasso firth splines site_intercepts random_intercepts ordinal linear negative_binomial cox "
-        "cox_shared frailty naive_bayes boosting mlp personal in_turn private keep_best meta given match smote "
+        "cox_shared frailty naive_bayes boosting mlp personal ensemble in_turn private keep_best meta given match smote "
         "target_codes multiple subgroups threshold classic_tests select importance shap predictions"
     ),
 }
