@@ -23,7 +23,7 @@ Ratio = Literal["odds_ratio", "hazard_ratio", "rate_ratio"]
 # An extra is a figure of the fit, such as a dispersion or a chosen penalty. It has no interval and no test.
 TermKind = Literal["intercept", "threshold", "site", "slope", "extra"]
 
-_SCORED_AT_ONCE = 32_768  # rows
+SCORED_AT_ONCE = 32_768  # rows
 
 
 class FirstLayer(NamedTuple):
@@ -263,13 +263,17 @@ class Model(Described):
 
     def _in_blocks(self, states: State, features: NDArray[np.float32]) -> Floats:
         """Returns the `outputs`, without holding a model's inner layers for millions of rows at once."""
-        starts = range(0, max(features.shape[1], 1), _SCORED_AT_ONCE)
-        return np.hstack([self.outputs(states, features[:, start : start + _SCORED_AT_ONCE]) for start in starts])
+        starts = range(0, max(features.shape[1], 1), SCORED_AT_ONCE)
+        return np.hstack([self.outputs(states, features[:, start : start + SCORED_AT_ONCE]) for start in starts])
 
     def scores(self, states: State, inputs: Inputs | NDArray[np.float32]) -> Floats:
         """Returns the outputs [trial, row, output]. They are rounded, so that equal rows tie wherever they stand."""
         outputs = self.outputs_for(states, inputs) if isinstance(inputs, Inputs) else self._in_blocks(states, inputs)
         return outputs.astype(np.float32).astype(np.float64)
+
+    def scores_of_each(self, each: Sequence[State], inputs: Inputs | NDArray[np.float32]) -> list[Floats]:
+        """Returns the `scores` of each of an ensemble's copies."""
+        return [self.scores(states, inputs) for states in each]
 
 
 class Continuing(Model):

@@ -146,16 +146,18 @@ class Predictor(Message):
 
     def logits(self, model: Model, inputs: Inputs | NDArray[np.float32], place: int | None = None) -> Floats:
         """Returns logits [trial, row, `Outcome.width`], after the null model's shift or any prior correction."""
-        return self.joined([model.scores(model.at_site(own, place), inputs) for own, _ in self.voters(place)], place)
+        each = [model.at_site(own, place) for own in self.copies or [self.weights]]
+        return self.joined(model.scores_of_each(each, inputs), place)
 
     def joined(self, scores: Sequence[Floats], place: int | None = None) -> Floats:
         """Returns the logits from each voter's scores [trial, row, output]."""
-        stretch, shift = stretch_of(self.preprocessing), self.shift
+        stretch, shift, voters = stretch_of(self.preprocessing), self.shift, self.voters(place)
         logits = np.repeat(shift[:, None].astype(np.float64), scores[0].shape[1], axis=1)
-        for outputs, (_, vote) in zip(scores, self.voters(place), strict=True):
-            # Two classes may share one output, which is the second's.
-            for at in range(-outputs.shape[-1], 0):
-                logits[..., at] += outputs[..., at] * vote[:, None] * stretch[:, at, None]
+        # Two classes may share one output, which is the second's.
+        for at in range(-scores[0].shape[-1], 0):
+            own, scale = logits[..., at], stretch[:, at, None]
+            for outputs, (_, vote) in zip(scores, voters, strict=True):
+                own += outputs[..., at] * vote[:, None] * scale
         return logits
 
     @property

@@ -4,7 +4,7 @@ A copy's vote comes from its score on validation rows: the mean over sites, or a
 the copies' logits. Were each copy's class chosen first, they would hardly matter.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -28,6 +28,7 @@ from fedstudy.methods.own_model import Borrowed, ReleasePredictor, freeze_proble
 from fedstudy.models.model import Model
 from fedstudy.models.neural.network import Network
 from fedstudy.models.predictor import ANYWHERE, Predictor
+from fedstudy.outcomes.counts import Counts, Scored
 from fedstudy.outcomes.outcome import Outcome
 from fedstudy.outcomes.survival.survival_outcome import SurvivalOutcome
 from fedstudy.preprocess.follow_up.baseline_hazard import Baseline
@@ -68,18 +69,32 @@ class RateCopy(Task[Rating]):
         arm, outcome = site.arm(self.arm, Arm), site.schema.outcome
         inputs = arm.pipeline(site.schema).inputs(site, self.predictor.preprocessing, self.trials, Part.VALIDATION)
         values = [_without_extremes(site, trial, arm.rules.min_count) for trial in self.trials]
-        scores = np.empty((len(self.trials), len(self.predictor.copies)))
-        for place, weights in enumerate(self.predictor.copies):
-            copy = Predictor(preprocessing=self.predictor.preprocessing, weights=weights)
-            if not np.isfinite(logits := copy.logits(arm.model, inputs, site.place)).all():
-                raise NotFiniteError
-            each = zip(by_trial(logits, inputs, copy.bars(arm.threshold)), values, strict=True)
-            scores[:, place] = [outcome.score(vote_metric(outcome), rows._replace(values=own)) for rows, own in each]
+        alone = Predictor(preprocessing=self.predictor.preprocessing, weights={})
+        outputs = arm.model.scores_of_each(
+            [arm.model.at_site(one, site.place) for one in self.predictor.copies], inputs
+        )
+        logits = [alone.joined([own]) for own in outputs]
+        if not np.isfinite(logits).all():
+            raise NotFiniteError
+        by_copy = zip(*(by_trial(own, inputs, alone.bars(arm.threshold)) for own in logits), strict=True)
+        scores = np.array([_rated(outcome, *trial) for trial in zip(by_copy, values, strict=True)])
         # Any other metric reads each patient's score, and so would show the few who have an event or a rare value.
         least = 1 if vote_metric(outcome) == _OF_CLASSES else arm.rules.min_count
         judges = (site.rows(trial, Part.VALIDATION) for trial in self.trials)
         enough = [are_enough(rows, outcome, arm.rules.min_rows, least) for rows in judges]
         return Rating(scores=np.where(np.array(enough)[:, None], scores, np.nan))
+
+
+def _rated(outcome: Outcome, copies: Sequence[Scored], values: Floats | None) -> Floats:
+    """Returns the score of each copy's predictions for the same rows."""
+    if (metric := vote_metric(outcome)) != _OF_CLASSES:
+        return np.array([outcome.score(metric, rows._replace(values=values)) for rows in copies])
+    # It needs only the confusion matrices, which are counted for all copies at once.
+    first, count = copies[0], len(copies)
+    called = outcome.called(np.vstack([rows.logits for rows in copies]), first.bars).reshape(count, len(first.labels))
+    places = np.arange(count)[:, None] * outcome.sums + first.labels * len(outcome.strata) + called
+    cells = np.bincount(places.ravel(), minlength=count * outcome.sums).reshape(count, -1)
+    return outcome.metrics[metric].compute(Counts(cells.astype(np.float64), outcome, np.zeros((0, 0))))
 
 
 def _without_extremes(site: Site, trial: Trial, least: int) -> Floats | None:

@@ -1,6 +1,6 @@
 """A multilayer perceptron with ReLU. With no hidden layer it is a regression, such as the logistic one for classes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Annotated, ClassVar
 
@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from fedstudy.arrays import Floats, State
+from fedstudy.arrays import Floats, State, stack
 from fedstudy.models.losses.loss import EVERY_OUTCOME, loss_of
-from fedstudy.models.model import FirstLayer
+from fedstudy.models.model import SCORED_AT_ONCE, FirstLayer
 from fedstudy.models.neural.network import Network, Start, Trainer, describe_layers
+from fedstudy.preprocess.inputs import Inputs
 from fedstudy.preprocess.pipeline import Pipeline
 from fedstudy.problems import Problem
 
@@ -35,10 +36,19 @@ class Perceptron(Network):
     def outputs(self, states: State, features: NDArray[np.float32]) -> Floats:
         return self._through(states, features.astype(np.float64), slice(None))
 
+    def scores_of_each(self, each: Sequence[State], inputs: Inputs | NDArray[np.float32]) -> list[Floats]:
+        """Every site scores every site's copy. At a small one they go through together, and share Python's calls."""
+        features = inputs.features if isinstance(inputs, Inputs) else inputs
+        step = SCORED_AT_ONCE // 8 // max(len(features) * features.shape[1], 1)
+        if min(step, len(each)) < 2 or type(self).outputs is not Perceptron.outputs:
+            return super().scores_of_each(each, inputs)
+        stacks = (stack(each[at : at + step]) for at in range(0, len(each), step))
+        return [one for some in stacks for one in self.outputs(some, features).astype(np.float32).astype(np.float64)]
+
     def _through(self, states: State, values: Floats, layers: slice) -> Floats:
         for depth, layer in list(enumerate(self.dense_layers()))[layers]:
             values = np.maximum(values, 0) if depth else values
-            values = values @ states[f"{layer}.weight"].mT.astype(np.float64) + states[f"{layer}.bias"][:, None]
+            values = values @ states[f"{layer}.weight"].mT.astype(np.float64) + states[f"{layer}.bias"][..., None, :]
         return values
 
     def first_layer(self, states: State, width: int) -> FirstLayer:
