@@ -202,8 +202,8 @@ MATTERS_TO = {
     ),
     "repeats": names_in(
         "logistic lasso firth splines site_intercepts random_intercepts ordinal linear negative_binomial cox "
-        "cox_shared frailty naive_bayes boosting mlp personal ensemble in_turn private keep_best meta given match smote "
-        "target_codes multiple subgroups threshold classic_tests select importance shap predictions"
+        "cox_shared frailty naive_bayes boosting mlp personal ensemble in_turn private keep_best meta given match "
+        "smote target_codes multiple subgroups threshold classic_tests select importance shap predictions"
     ),
 }
 # These have sections of the report that grow.

@@ -37,7 +37,7 @@ class InProcess(Coordinator):
 
         def addressed(site: str) -> tuple[str, bytes]:
             nonlocal last, content
-            last, content = requests[site], content if requests[site] is last else encode(requests[site])
+            last, content = requests[site], content if _alike(requests[site], last) else encode(requests[site])
             return site, content
 
         def answered(request: tuple[str, bytes]) -> tuple[str, Message]:
@@ -56,3 +56,16 @@ class InProcess(Coordinator):
         if task.exact:
             return added(self._parts(tasks))
         return as_if_masked(self._parts(tasks), task.limbs, len(tasks))
+
+
+def _alike(one: object, other: object) -> bool:
+    """Whether they surely have the same bytes. Arrays count as alike only if they are the same object."""
+    if one is other or type(one) is not type(other):
+        return one is other
+    if isinstance(one, Message):
+        return _alike(vars(one), vars(other))
+    if isinstance(one, dict) and isinstance(other, dict):
+        return _alike([*one.items()], [*other.items()])
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(_alike, one, other))
+    return isinstance(one, str | int) and one == other

@@ -70,10 +70,8 @@ class RateCopy(Task[Rating]):
         inputs = arm.pipeline(site.schema).inputs(site, self.predictor.preprocessing, self.trials, Part.VALIDATION)
         values = [_without_extremes(site, trial, arm.rules.min_count) for trial in self.trials]
         alone = Predictor(preprocessing=self.predictor.preprocessing, weights={})
-        outputs = arm.model.scores_of_each(
-            [arm.model.at_site(one, site.place) for one in self.predictor.copies], inputs
-        )
-        logits = [alone.joined([own]) for own in outputs]
+        copies = [arm.model.at_site(weights, site.place) for weights in self.predictor.copies]
+        logits = [alone.joined([outputs]) for outputs in arm.model.scores_of_each(copies, inputs)]
         if not np.isfinite(logits).all():
             raise NotFiniteError
         by_copy = zip(*(by_trial(own, inputs, alone.bars(arm.threshold)) for own in logits), strict=True)

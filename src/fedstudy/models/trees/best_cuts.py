@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from fedstudy.arrays import Floats, Ints, Mask
-from fedstudy.models.compiler import compiled
+from fedstudy.compiler import compiled
 
 
 class Rule(NamedTuple):

@@ -16,7 +16,16 @@ from fedstudy.federation.state import TypedState
 from fedstudy.models.trees.forest import Grown, TreeSetup
 from fedstudy.models.trees.gradients import Derivatives, best_factors
 from fedstudy.models.trees.pruning import pruned
-from fedstudy.models.trees.tree_arrays import FIELDS, LEAF, NO_PARENT, arrays, of_all_trees, overwrite, with_trees
+from fedstudy.models.trees.tree_arrays import (
+    FIELDS,
+    LEAF,
+    NO_PARENT,
+    arrays,
+    cut_at,
+    of_all_trees,
+    overwrite,
+    with_trees,
+)
 from fedstudy.preprocess.steps.bins import Bins, Singles, singles
 from fedstudy.problems import Problem, StudyError
 
@@ -223,15 +232,16 @@ def continued(booster: bytes, setup: TreeSetup, rows: Rows, rounds: int, **setti
     objective = None if setup.loss.of_classes else partial(_objective, setup, Derivatives(setup, rows))
     for number in range(earlier, earlier + rounds):
         loaded.update(shown, number, objective)
-    content, smaller = bytearray(loaded.save_raw("ubj")), {}
+    before, content = cut_at(bytearray(loaded.save_raw("ubj")), earlier * setup.outputs)
+    smaller = {}
     fields = {name: arrays(content, name) for name in FIELDS}
-    for number in range(earlier * setup.outputs, (earlier + rounds) * setup.outputs):
+    for number in range(rounds * setup.outputs):
         tree = {name: each[number] for name, each in fields.items()}
         leaves, saw_gaps = _followed(tree, codes)
         _settle_unseen_gaps(tree, saw_gaps)
         if setup.min_count > 1 and (new := pruned(tree, leaves, rows.patients, setup.min_count, settings["eta"])):
             smaller[number] = new
-    return with_thresholds(bytes(with_trees(content, smaller)), partial(_as_edges, setup.bins))
+    return with_thresholds(bytes(before + with_trees(content, smaller)), partial(_as_edges, setup.bins))
 
 
 def _objective(setup: TreeSetup, rows: Derivatives, margins: NDArray[Any], shown: object) -> tuple[Floats, Floats]:

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Ints, Mask
+from fedstudy.compiler import compiled
 from fedstudy.data.records import Rows
-from fedstudy.models.compiler import compiled
 from fedstudy.models.trees.forest import Forest, TreeSetup
 from fedstudy.models.trees.gradients import Derivatives
 from fedstudy.models.trees.row_loops import add_leaves, histograms_of, in_fixed_point, part_rows

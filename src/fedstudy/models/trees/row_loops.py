@@ -9,7 +9,7 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Ints
-from fedstudy.models.compiler import compiled
+from fedstudy.compiler import compiled
 from fedstudy.models.lanes import cell, prefetch
 
 Codes = NDArray[np.uint16]

@@ -45,6 +45,12 @@ def overwrite(content: bytearray, name: str, values: NDArray[Any]) -> None:
         start += len(array)
 
 
+def cut_at(content: bytearray, number: int) -> tuple[bytearray, bytearray]:
+    """Returns what comes before a tree's first array, and the rest, which can be read and edited by itself."""
+    start = [*(at.start() for at in _found(content, min(FIELDS))), len(content)][number]
+    return content[:start], content[start:]
+
+
 def with_trees(content: bytearray, trees: Mapping[int, State]) -> bytearray:
     """Replaces some trees by others, which may have fewer nodes."""
     edits = []
