@@ -8,7 +8,7 @@ import pytest
 KERNEL = """
 import sys
 import numpy as np
-from fedstudy.compiler import compiled
+from fedstudy.compiling.compiler import compiled
 from inner import inner
 
 @compiled
@@ -22,7 +22,7 @@ print(outer(3), "numba.cpython.heapq" in sys.modules)
 @pytest.mark.slow
 def test_cached_code_loads_without_the_compiler_until_a_file_beside_it_changes(tmp_path):
     def run(number):
-        source = f"from fedstudy.compiler import compiled\n@compiled\ndef inner():\n    return {number}\n"
+        source = f"from fedstudy.compiling.compiler import compiled\n@compiled\ndef inner():\n    return {number}\n"
         (tmp_path / "inner.py").write_text(source)
         return subprocess.check_output([sys.executable, "-B", tmp_path / "outer.py"], text=True).split()
 

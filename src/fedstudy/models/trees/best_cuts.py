@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from fedstudy.arrays import Floats, Ints, Mask
-from fedstudy.compiler import compiled
+from fedstudy.compiling.compiler import compiled
 
 
 class Rule(NamedTuple):

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Ints, Mask
-from fedstudy.compiler import compiled
+from fedstudy.compiling.compiler import compiled
 from fedstudy.data.records import Rows
 from fedstudy.models.trees.forest import Forest, TreeSetup
 from fedstudy.models.trees.gradients import Derivatives

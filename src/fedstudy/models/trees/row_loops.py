@@ -9,8 +9,8 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Ints
-from fedstudy.compiler import compiled
-from fedstudy.models.lanes import cell, prefetch
+from fedstudy.compiling.compiler import compiled
+from fedstudy.compiling.lanes import cell, prefetch
 
 Codes = NDArray[np.uint16]
 Order = NDArray[np.uint32]

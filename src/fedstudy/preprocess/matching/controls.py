@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Ints, Mask
-from fedstudy.compiler import compiled
+from fedstudy.compiling.compiler import compiled
 from fedstudy.preprocess.matching.point_tree import (
     LEAF,
     PointTree,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedstudy.arrays import Floats, Ints, Mask
-from fedstudy.compiler import compiled
+from fedstudy.compiling.compiler import compiled
 
 LEAF = 16  # the most points in a leaf, unless they are all equal
 _SAMPLE = 32  # the points that choose a node's cut

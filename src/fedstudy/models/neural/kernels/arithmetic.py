@@ -6,8 +6,8 @@ import numpy as np
 from numba.extending import register_jitable
 from numpy.typing import NDArray
 
-from fedstudy import compiler
-from fedstudy.compiler import Function
+from fedstudy.compiling import compiler
+from fedstudy.compiling.compiler import Function
 
 Singles = NDArray[np.float32]
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Ints
-from fedstudy.models.lanes import LANES, add, cell, load, prefetch, store, where_positive
+from fedstudy.compiling.lanes import LANES, add, cell, load, prefetch, store, where_positive
 from fedstudy.models.neural.kernels.arithmetic import Singles, compiled, part
 from fedstudy.models.neural.kernels.block_arrays import Workspace
 from fedstudy.models.neural.kernels.matrices import product, row_sums, transpose

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedstudy.arrays import Floats, Ints
-from fedstudy.models.lanes import LANES, TILE
+from fedstudy.compiling.lanes import LANES, TILE
 
 BLOCK = 64  # rows
 _LINE = 64  # bytes of the processor's cache

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedstudy.arrays import Floats, Ints
-from fedstudy.models.lanes import LANES, cell
+from fedstudy.compiling.lanes import LANES, cell
 from fedstudy.models.neural.kernels.arithmetic import Singles, compiled, part
 from fedstudy.models.neural.kernels.backpropagation import Setup, backpropagate, block_gradient
 from fedstudy.models.neural.kernels.block_arrays import Clipping, Workspace

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedstudy.models.lanes import (
+from fedstudy.compiling.lanes import (
     TILE,
     Pointer,
     cell,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedstudy.arrays import Floats, Ints
-from fedstudy.models.lanes import (
+from fedstudy.compiling.lanes import (
     cell,
 )
 from fedstudy.models.neural.kernels.arithmetic import Singles, compiled, part
