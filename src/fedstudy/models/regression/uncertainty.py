@@ -57,10 +57,12 @@ class Uncertainty(TypedState):
 
 def directions(hessian: Floats) -> tuple[Floats, Floats]:
     """Returns `basis` and `unknown` from the first pass's Hessian, in which every row weighs about the same."""
-    scale = np.sqrt(np.where(np.diag(hessian) > 0, np.diag(hessian), 1))
+    varies = np.diag(hessian) > 0
+    scale = np.sqrt(np.where(varies, np.diag(hessian), 1))
     values, vectors = np.linalg.eigh(hessian / np.outer(scale, scale))
     known, vectors = values > _COLLINEAR * values.max(initial=0), vectors / scale[:, None]
-    return vectors * known / np.sqrt(np.where(known, values, 1)), vectors * ~known
+    # Rounding would give an input that is all zeros a tiny variance, which could then pass for separation.
+    return vectors * np.outer(varies, known) / np.sqrt(np.where(known, values, 1)), vectors * ~known
 
 
 def inverse_root(hessian: Floats, basis: Floats) -> Floats:
