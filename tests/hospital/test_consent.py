@@ -201,7 +201,7 @@ def test_a_breach_of_policy_is_named_at_approval_and_before_round_one(tmp_path, 
     assert refusals(lambda: sites.review("north")) == {f"{sites.kits['north'] / 'policy.toml'}, {key}": cause}
     ((where, told),) = refusals(sites.run).items()
     assert where == "sites.north" and key in told
-    assert not any(entry.release for kit in sites.kits.values() for entry in audit.entries(kit))
+    assert {entry.task for kit in sites.kits.values() for entry in audit.entries(kit) if entry.release} <= {"Begin"}
 
 
 def test_a_mistake_in_the_policy_stops_the_site_rather_than_lifting_a_limit(tmp_path):
@@ -260,11 +260,17 @@ def test_approval_says_what_is_read_and_what_leaves(tmp_path):
     shown = "though totals over different sites can show this site's part"
     assert f"{update}, only in a total over 3 sites, {shown}" in said["What will leave this site"]
     assert "Under transfer the hub may take this site as the source" in said["What will leave this site"]
+    assert "whether it holds anything back, and whether a class has under 5" in said["What will leave this site"]
     assert "Under fedavg this site's part could be seen by itself" in said["What protects it"]
     assert "over the 4 training sites, the hub and up to 2 of them could pool" in said["What protects it"]
     (sites.kits["a"] / "policy.toml").write_text(UNMASKED["policy"])
     assert f"{update}, as this site's own part" in str(disclosure(sites.review("a", "privacy.secure_sum=false")))
     assert not list(sites.kits["a"].glob("studies/*"))
+
+
+def test_a_site_that_only_tests_is_told_how_many_may_collude_in_its_own_totals(tmp_path):
+    sites = Hospitals(tmp_path, evaluation={"test_sites": ["west"]})
+    assert "over the 3 sites, the hub and any 1 of them" in str(disclosure(sites.review("west"))["What protects it"])
 
 
 def test_a_study_that_real_sites_cannot_run_is_not_approved(tmp_path):

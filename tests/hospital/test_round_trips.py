@@ -12,6 +12,7 @@ from fedstudy.federation.trips.bundle import bundled, unbundled
 from fedstudy.federation.wire import as_array, decode, encode
 from fedstudy.hospital.consent.approval import withdraw
 from fedstudy.hospital.log import audit
+from fedstudy.hospital.log.runs import account_of, logged_runs
 from fedstudy.methods.alone import Progress, TrainAlone
 from fedstudy.methods.standing import AskStanding, Standing
 
@@ -113,18 +114,53 @@ def test_each_part_of_a_bundle_is_admitted_and_logged_by_itself(north):
     assert list(unbundled(sites.handlers["north"].handle(bundled(parts))).values()) == replies
 
 
-def test_no_part_leaves_if_consent_ends_while_a_later_one_runs(north):
+def _withdraw(sites):
+    withdraw(sites.kits["north"], "A generated study", [])
+
+
+def _raise_min_count(sites):
+    (sites.kits["north"] / "policy.toml").write_text("min_count = 8")
+
+
+def _remove_a_patient(sites):
+    table = sites.folder / "north.csv"
+    table.write_text("".join(table.read_text().splitlines(keepends=True)[:-1]))
+
+
+@pytest.mark.parametrize(
+    ("change", "code"), [(_withdraw, "withdrawn"), (_raise_min_count, "stricter"), (_remove_a_patient, "data-changed")]
+)
+def test_no_part_leaves_if_consent_policy_or_data_change_while_a_later_one_runs(north, change, code):
     sites, addressed = north
     parts = {"": addressed(AskStanding), "1": addressed(TrainAlone, **TRAINING)}
     handler, looks = sites.handlers["north"], []
     handler.handle(bundled({"1": parts[""]}), lambda: looks.append(1))
     first = len(looks)
 
-    def withdrawing():
+    def changing():
         looks.append(1)
         if len(looks) == 2 * first + 1:
-            withdraw(sites.kits["north"], "A generated study", [])
+            change(sites)
 
-    replies = unbundled(handler.handle(bundled({"2": parts[""], "3": parts["1"]}), withdrawing))
-    assert [decode(one, [Failure]).code for one in replies.values()] == ["withdrawn"] * 2
+    replies = unbundled(handler.handle(bundled({"2": parts[""], "3": parts["1"]}), changing))
+    assert [decode(one, [Failure]).code for one in replies.values()] == [code] * 2
     assert [one.event for one in audit.entries(sites.kits["north"])][-2:] == ["refused"] * 2
+
+
+@pytest.mark.slow
+def test_a_harmless_edit_of_the_policy_during_a_masked_round_changes_no_number(tmp_path):
+    sites = Hospitals(tmp_path, methods={"fedavg": {}, "fedprox": {}}, evaluation={"repeats": 1}).approve()
+    unbroken, handle, policy = (
+        sites.run(out="unbroken"),
+        sites.handlers["north"].handle,
+        sites.kits["north"] / "policy.toml",
+    )
+
+    def edit():
+        if not policy.read_text():
+            policy.write_text("max_trials = 50")
+
+    sites.handlers["north"].handle = lambda request: handle(request, edit if b"TrainRound" in request else bool)
+    assert sites.run().metrics.equals(unbroken.metrics)
+    said = account_of(sites.kits["north"], logged_runs(sites.kits["north"])[-1])["What left"]
+    assert said[-1] == "The site gave no reply to 2 requests: its masks were out of date, as they are after a restart."

@@ -7,13 +7,14 @@ import pytest
 from hospitals import Hospitals
 from studies import COLUMNS, patients
 
+from fedstudy.federation.remote import Begin
 from fedstudy.hospital.log import audit
 from fedstudy.hospital.log.runs import account, listed_runs
 from fedstudy.problems import StudyError
 from fedstudy.results.run_record import read_record
 from fedstudy.study.catalogue import TASKS
 
-LEAVES = {task.__name__: task.leaves for task in TASKS}
+LEAVES = {task.__name__: task.leaves for task in (*TASKS, Begin)}
 ONCE = {"evaluation": {"repeats": 1}, "about": {"aim": "To predict relapse."}}
 
 
@@ -31,6 +32,8 @@ def test_the_account_of_a_run_holds_all_that_left_and_needs_only_the_log(tmp_pat
     assert "Columns: outcome, age, dose, sex, stage and patient." in said
     assert re.search(r"\(for fedavg\)\. \d+ replies, masked\. Seen by the hub, only in a total over 3 sites\.", said)
     assert re.search(r"\(for transfer\)\. 2 replies, not masked\. Seen by the hub, the other sites", said)
+    # A site says that it takes part once for the planning and once for the run.
+    assert "whether a class has under 5 patients here. 2 replies, not masked. Seen by the hub, and readers" in said
     left = [entry for entry in audit.entries(kit) if entry.release]
     assert sum(map(int, re.findall(r"(\d+) repl(?:y|ies), ", said))) == len(left)
     assert any(not entry.run for entry in left)

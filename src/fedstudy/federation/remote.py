@@ -2,12 +2,12 @@
 
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import Field
 
 from fedstudy.arrays import Array
-from fedstudy.data.cohort.splits import Trial
+from fedstudy.data.cohort.splits import STEADY, Trial
 from fedstudy.federation.coordinator import Coordinator, read_reply
 from fedstudy.federation.failure import Failure, SiteError, SiteVersionError
 from fedstudy.federation.limits import Limits
@@ -35,6 +35,11 @@ class Request(Message):
 
 class Begin(Message):
     """Asks whether a site's approval, its policy and, once there is a run, its budget let it take part."""
+
+    leaves: ClassVar[str] = (
+        f"its min_rows and min_count, whether it holds anything back, and whether a class has under {STEADY} patients "
+        "here"
+    )
 
 
 class Ready(Message):

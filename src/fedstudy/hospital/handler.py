@@ -65,6 +65,15 @@ class _Context:
     variant: Variant
     site: ServingSite
     data: SiteData
+    fingerprint: str  # of the data
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    """A reply that has not left yet."""
+
+    release: Callable[[], bytes]
+    is_outdated: Callable[[], bool] = field(default=lambda: False)
 
 
 @dataclass
@@ -89,28 +98,33 @@ class Handler:
             return self._other_version(version)
         parts = unbundled(content)
         self._lanes = {lane: self._lanes.get(lane) or _Lane() for lane in ("", *parts)}
-        if not parts:
-            return self._prepare(content, self._lanes[""], cancelled)()
-        prepared = {lane: self._prepare(part, self._lanes[lane], cancelled) for lane, part in parts.items()}
-        return bundled({lane: release() for lane, release in prepared.items()})
+        asked = parts or {"": content}
+        prepared = {lane: self._prepare(part, self._lanes[lane], cancelled) for lane, part in asked.items()}
+        # A reply may have waited minutes for the rest of its bundle, while a patient opted out or the policy changed.
+        for lane, part in asked.items():
+            if prepared[lane].is_outdated():
+                prepared[lane] = self._prepare(part, self._lanes[lane], cancelled)
+        replies = {lane: one.release() for lane, one in prepared.items()}
+        return bundled(replies) if parts else replies[""]
 
-    def _prepare(self, content: bytes, lane: _Lane, cancelled: Callable[[], bool]) -> Callable[[], bytes]:
-        """Does what a request asks, and returns the function that releases the reply."""
-        request, receipt, described = None, Receipt(), {}
+    def _prepare(self, content: bytes, lane: _Lane, cancelled: Callable[[], bool]) -> _Prepared:
+        """Does what a request asks."""
+        request, receipt = None, Receipt()
         try:
             request = decode(content, [Request])
             peers = _look(request, receipt)
             self._plannings += receipt.task == Begin.__name__ and not request.run
             if receipt.task in (SharedModel.__name__, Tables.__name__):
-                return partial(bytes, self._receive(request))
-            context = self._context(request, receipt.task == Begin.__name__, lane)
+                return _Prepared(partial(bytes, self._receive(request)))
+            allowed = partial(self._context, request, receipt.task == Begin.__name__, lane)
+            context = allowed()
             if receipt.task == End.__name__:
-                return partial(bytes, self._end(context))
+                return _Prepared(partial(bytes, self._end(context)))
             reply = self._answer(context, receipt, cancelled)
-            described = _described(context, receipt, peers)
+            release = partial(self._release, request, receipt, reply, _described(context, receipt, peers))
+            return _Prepared(release, partial(_is_outdated, context.policy, context.fingerprint, allowed))
         except Exception as error:
-            reply = self._failure(error)
-        return partial(self._release, request, receipt, reply, described)
+            return _Prepared(partial(self._release, request, receipt, self._failure(error), {}))
 
     def _release(
         self, request: Request | None, receipt: Receipt, reply: Message, described: dict[str, object]
@@ -230,7 +244,7 @@ class Handler:
             alike = next((one.site for one in self._lanes.values() if one.site and one.opened_for == wanted), None)
             with _refusing_as("unreadable"):
                 lane.site, lane.opened_for = alike.afresh() if alike else opened(), wanted
-        return _Context(request, approval, policy, study, variant, lane.site, held)
+        return _Context(request, approval, policy, study, variant, lane.site, held, fingerprint)
 
     def _begin(self, context: _Context) -> Message:
         site, policy = context.site, context.policy
@@ -332,6 +346,15 @@ def _look(request: Request, receipt: Receipt) -> int:
     return 0
 
 
+def _is_outdated(policy: Policy, fingerprint: str, allowed: Callable[[], _Context]) -> bool:
+    """Whether a request would be refused if it came now, or be answered under another policy or from other data."""
+    try:
+        now = allowed()
+    except Exception:
+        return True
+    return (now.policy, now.fingerprint) != (policy, fingerprint)
+
+
 def _described(context: _Context, receipt: Receipt, peers: int) -> dict[str, object]:
     """Returns the words to log with a reply, since a later release may mean something else by its task's name."""
     if receipt.task == Begin.__name__:
@@ -339,6 +362,9 @@ def _described(context: _Context, receipt: Receipt, peers: int) -> dict[str, obj
             "patients": len(context.site.cohort.records.by_patient()[0]),
             "held_back": context.data.held_back or None,
             "opt_outs": context.data.opt_outs and str(context.data.opt_outs),
+            "release": "summary",
+            "leaves": Begin.leaves,
+            "seen": audience(Receipt(release="summary"), context.variant, peers),
         }
     if not receipt.release:
         return {}

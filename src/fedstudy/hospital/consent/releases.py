@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from fedstudy.federation.limits import Limits
+from fedstudy.federation.remote import Begin
 from fedstudy.federation.secure_sum import LEAST_SITES
 from fedstudy.federation.secure_sum.ring import collusion
 from fedstudy.federation.serving import Receipt
@@ -40,7 +41,7 @@ def releases(review: Review, variant: Variant) -> dict[str, list[str]]:
 
 
 def _replies(variant: Variant, trains: bool, limits: Limits) -> Iterator[str]:
-    arms: dict[tuple[str, str], list[str]] = {}
+    arms: dict[tuple[str, str], list[str]] = {(Begin.leaves, _UNMASKED["summary"]): []}
     for one in variant.possible:
         for arm, kinds in duties(one, len(one.origin.sites), trains, real=True).items():
             for kind in kinds:

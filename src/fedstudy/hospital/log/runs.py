@@ -18,6 +18,8 @@ from fedstudy.problems import Problem, StudyError, counted, listing
 
 _SHOWN = 8  # letters of a run's id
 _REASONS: dict[str | None, str] = {code: cause for code, (cause, _) in (FAULTS | REFUSALS).items()}
+# The hub's words for this are for when every attempt has failed.
+_REASONS["stale-keys"] = "its masks were out of date, as they are after a restart."
 
 
 @dataclass
