@@ -163,4 +163,5 @@ def test_a_harmless_edit_of_the_policy_during_a_masked_round_changes_no_number(t
     sites.handlers["north"].handle = lambda request: handle(request, edit if b"TrainRound" in request else bool)
     assert sites.run().metrics.equals(unbroken.metrics)
     said = account_of(sites.kits["north"], logged_runs(sites.kits["north"])[-1])["What left"]
-    assert said[-1] == "The site gave no reply to 2 requests: its masks were out of date, as they are after a restart."
+    # The other arm's part of the bundle began after the edit.
+    assert said[-1] == "The site gave no reply to 1 request: its masks were out of date, as they are after a restart."
