@@ -6,10 +6,11 @@ import pytest
 from consortium import Consortium
 from studies import write_study
 
+from fedstudy.arrays import State
 from fedstudy.federation.failure import SiteError
 from fedstudy.federation.in_process import InProcess
 from fedstudy.federation.task import Sums, Task
-from fedstudy.federation.wire import encode
+from fedstudy.federation.wire import decode, encode
 from fedstudy.methods.own_model import ReleasePredictor
 
 
@@ -26,6 +27,22 @@ def test_totals_are_in_float64_and_site_name_order_whoever_is_asked_first():
     federation = InProcess({name: lambda request, reply=reply: reply for name, reply in replies.items()})
     totals = {federation.total(dict.fromkeys(order, Give()))["x"].item() for order in permutations(parts)}
     assert totals == {2.0**30 + 1}
+
+
+class GiveBack(Give):
+    parts: list[State]
+    times: int = 1
+
+
+def test_each_site_gets_its_own_task_however_little_they_differ():
+    def wire(request):
+        task = decode(request, [GiveBack])
+        return encode(Sums(arrays={"x": task.times * sum(part["x"] for part in task.parts)}))
+
+    one, ten = {"x": np.ones(1)}, {"x": np.full(1, 10.0)}
+    each = [([one], 1), ([one], 1), ([one], 100), ([ten], 100), ([ten, ten], 100)]
+    tasks = {f"site {at}": GiveBack(parts=parts, times=times) for at, (parts, times) in enumerate(each)}
+    assert InProcess(dict.fromkeys(tasks, wire)).total(tasks)["x"].tolist() == [3_102]
 
 
 def test_an_errors_text_stays_at_the_site(tmp_path):

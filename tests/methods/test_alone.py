@@ -4,6 +4,7 @@ from consortium import Consortium, flat
 from studies import NO_RULES, outcome_of, patients, write_study
 
 from fedstudy.federation.wire import decode, encode
+from fedstudy.methods import method
 from fedstudy.methods.alone import TrainAlone
 from fedstudy.methods.network.best import Best
 from fedstudy.models.training import Training
@@ -45,6 +46,25 @@ def test_rounds_do_not_show_in_a_model_trained_alone(tmp_path):
     study = write_study(tmp_path, training={"lr_decay": 0.9})
     whole = Consortium(study, work="a", training__rounds=1, training__local_epochs=6).weights("pooled")
     np.testing.assert_array_equal(flat(Consortium(study, work="b").weights("pooled")), flat(whole))
+
+
+def test_many_simulated_sites_train_several_rounds_to_a_task_and_resume_to_the_same_models(tmp_path, monkeypatch):
+    study, asked = write_study(tmp_path, methods={"local": {}}, training={"rounds": 7}), []
+    plain = Consortium(study, work="plain").weights("local", "west")
+    monkeypatch.setattr(method, "_SITES_TO_A_ROUND", 1)
+
+    def note(site, request, reply):
+        if site == "west" and isinstance(task := decode(request, TASKS), TrainAlone):
+            asked.append(task.round)
+            if asked == [1, 4]:
+                raise KeyboardInterrupt
+
+    (stopped := Consortium(study)).tap(note)
+    with pytest.raises(KeyboardInterrupt):
+        stopped.fit("local")
+    (resumed := Consortium(study)).tap(note)
+    np.testing.assert_array_equal(flat(resumed.weights("local", "west")), flat(plain))
+    assert asked == [1, 4, 4, 7]
 
 
 def test_majority_predicts_the_training_shares(tmp_path):

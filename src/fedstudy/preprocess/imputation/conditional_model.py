@@ -8,7 +8,7 @@ coefficients' large-sample posterior, and it allows for a patient's several rows
 in the difference of two gradients. The Hessian only scales the step, so its rows can have secret weights.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Self
 
 import numpy as np
@@ -36,8 +36,8 @@ class _OfColumn(TypedState):
 
     @classmethod
     def at(cls, state: State, column: int) -> Self:
-        ending = f"{_OF_COLUMN}{column}"
-        return cls.of({name.removesuffix(ending): array for name, array in state.items() if name.endswith(ending)})
+        keys = {one.name: f"{one.name}{_OF_COLUMN}{column}" for one in fields(cls)}
+        return cls.of({name: state[key] for name, key in keys.items() if key in state})
 
     def under(self, column: int) -> State:
         return {f"{name}{_OF_COLUMN}{column}": array for name, array in self.arrays().items()}
@@ -122,13 +122,14 @@ class Family:
 
     def information(self, predictors: Floats, means: Floats, weights: Floats) -> Floats:
         """Returns the Hessian [..., parameter, parameter] at a variance of 1, from predictors [row, predictor]."""
-        weighted = (predictors * weights[:, None]).T
+        # An array times its own transpose takes half as long as another product.
+        rooted = predictors * np.sqrt(weights)[:, None]
         if not self.column.levels:
-            return np.asarray(weighted @ predictors)
-        spread, count = outer(predictors, means), predictors.shape[1]
-        own = (weighted @ spread).reshape(*means.shape[:-2], count, 1, count, self.logits)
+            return np.asarray(rooted.T @ rooted)
+        spread, count = outer(rooted, means), predictors.shape[1]
+        own = (rooted.T @ spread).reshape(*means.shape[:-2], count, 1, count, self.logits)
         diagonal = (own * np.eye(self.logits)[:, None]).reshape(*means.shape[:-2], *[count * self.logits] * 2)
-        return np.asarray(diagonal - (spread * weights[:, None]).mT @ spread)
+        return np.asarray(diagonal - spread.mT @ spread)
 
     def level_at(self, means: Floats, noise: Floats) -> Floats:
         """Draws a level from each row's probabilities, given standard normal noise [chain, row]."""
