@@ -54,8 +54,7 @@ def test_the_spread_of_many_models_mean_is_that_of_resampling_them_all(rows):
     full, sampled = (bootstrap.site_deviations(SITE, marks, patients, models) for models in (1, len(marks)))
     full, sampled = (one["deviations"] / one["deviations_defined"] for one in (full, sampled))
     assert not np.array_equal(full, sampled)
-    sure = [at for at, name in enumerate(OUTCOME.metrics) if name != "calibration_slope" or rows > 100]
-    np.testing.assert_allclose(sampled.std(axis=0)[sure], full.std(axis=0)[sure], rtol=0.04)
+    np.testing.assert_allclose(sampled.std(axis=0), full.std(axis=0), rtol=0.04)
     # Arms are compared resample by resample.
     assert np.corrcoef(full[:, 0], sampled[:, 0])[0, 1] > 0.99
     ((_, repeats),) = bootstrap.resamples(SITE, patients, 0)
@@ -64,6 +63,16 @@ def test_the_spread_of_many_models_mean_is_that_of_resampling_them_all(rows):
     ]
     plain -= np.mean([roc_auc_score(labels, own[:, 1]) for own in logits])
     assert np.abs(full[:, :1] - plain).min(axis=0) == pytest.approx(0, abs=1e-12)
+
+
+@pytest.mark.slow
+def test_a_few_models_with_flat_scores_do_not_spoil_the_spread_of_the_mean_calibration_slope():
+    (labels, logits), patients = scorings(60, 120), np.arange(120)
+    logits[:6] /= 50
+    marks = [marks_of(own, labels, np.zeros(2), COARSE) for own in logits]
+    full, sampled = (bootstrap.site_deviations(SITE, marks, patients, models) for models in (1, len(marks)))
+    full, sampled = (one["deviations"] / one["deviations_defined"] for one in (full, sampled))
+    np.testing.assert_allclose(sampled.std(axis=0), full.std(axis=0), rtol=0.02)
 
 
 def test_the_mean_sensitivity_of_many_models_on_a_few_cases_is_resampled_exactly():

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedstudy.arrays import Floats, Ints, State, count_distinct
+from fedstudy.arrays import Floats, Ints, Mask, State, count_distinct, ratio
 from fedstudy.codes import code
 from fedstudy.federation.site import Site
 from fedstudy.outcomes.counts import Counts
@@ -20,7 +20,9 @@ _BLOCK = 2_000_000  # numbers held at once
 MOST_PATIENTS, BUNDLES = 100_000, 5_000
 _SUMS = "deviations", "deviations_defined"
 # Where a site is scored with more models than this, only so many scorings are resampled in full.
-MOST_IN_FULL, SAMPLED = 20, 10
+WIDEST, SAMPLED = 10, 10
+MOST_IN_FULL = WIDEST + SAMPLED
+_STEEPEST = 5  # a sample whose first-order parts are all but 0 could give any slope
 
 Blocks = Iterator[tuple[slice, Floats]]
 
@@ -82,46 +84,61 @@ def _in_full(outcome: Outcome, scored: Sequence[Marks], counts: Sequence[Counts]
 def _by_a_sample(outcome: Outcome, scored: Sequence[Marks], counts: Sequence[Counts], blocks: Blocks) -> Floats:
     """Returns nearly the same, at the cost of a few scorings.
 
-    To first order a deviation is a sum of the rows' influences, and those add up over all scorings. What is left is
-    small, so a sample of the scorings stands for all in that, and in how often a resample has a value. It is not small
-    for a rate among few patients, so every confusion matrix is recounted.
+    The scorings that vary most, such as tiny sites' calibration slopes, are resampled in full. So is every confusion
+    matrix, which is quick. For the other scorings, the rows' influences give each deviation to first order, and add up.
+    A sample of them shows how the true deviations depend on those, and how often a resample has a value.
     """
     originals, metrics = outcome.measure_each(counts), list(outcome.metrics.values())
     rates = [at for at, metric in enumerate(metrics) if metric.needs_threshold]
-    confusions = [marks.of_confusion() for marks in scored]
-    sample: dict[int, Floats] = {}
-    chosen, of_all = set(np.random.default_rng(0).permutation(len(scored))[:SAMPLED].tolist()), np.zeros(())
-    for at, influences in enumerate(_influences(outcome, scored, counts)):
-        of_all = of_all + np.where(np.isnan(originals[at]), 0, influences)
-        sample |= {at: influences} if at in chosen else {}
-    first_order, (summed, in_full) = np.zeros((REPLICATES, len(metrics))), np.zeros((2, 2, REPLICATES, len(metrics)))
+    confusions, valued = [marks.of_confusion() for marks in scored], ~np.isnan(originals)
+    of_all, spreads = np.zeros(()), []
+    for influences in _influences(outcome, scored, counts, valued):
+        of_all = of_all + influences
+        spreads.append(np.linalg.norm(influences, axis=0))
+    shares = np.delete(np.nan_to_num(ratio(np.array(spreads), np.sum(spreads, axis=0))), rates, axis=1).max(axis=1)
+    widest, others = np.split(np.argsort(-shares.round(9), kind="stable"), [WIDEST])
+    sample = np.random.default_rng(0).permutation(np.sort(others))[:SAMPLED]
+    chosen = [*widest, *sample]
+    marks_chosen, counts_chosen = [scored[at] for at in chosen], [counts[at] for at in chosen]
+    own = np.array(list(_influences(outcome, marks_chosen, counts_chosen, valued[chosen])))
+    of_others, found = of_all - own[:WIDEST].sum(axis=0), np.zeros((2, REPLICATES, len(metrics)))
     for block, repeats in blocks:
         more = repeats - 1
-        first_order[block] = more @ of_all
-        for at, influences in sample.items():
-            away = outcome.measure(scored[at].recount(repeats)) - originals[at]
-            summed[:, block] += _with_defined(away - more @ influences)
+        away = np.array([_with_defined(outcome.measure(scored[at].recount(repeats)) - originals[at]) for at in chosen])
+        sampled = away[WIDEST:], more @ own[WIDEST:], valued[sample].sum(axis=0)
+        found[:, block] = away[:WIDEST].sum(axis=0) + _scaled_up(*sampled, more @ of_others, valued[others].sum(axis=0))
+        found[:, block, rates] = 0
         for marks, original in zip(confusions, originals[:, rates], strict=True):
             again = marks.recount(repeats)
-            away = np.transpose([metrics[at].compute(again) for at in rates]) - original
-            in_full[:, block, rates] += _with_defined(away)
-    everyone, few = ((~np.isnan(own)).sum(axis=0) for own in (originals, originals[list(sample)]))
-    rest, share = summed / np.maximum(few, 1)
-    share[:, few == 0] = 1
-    found = np.array([first_order * share + rest * everyone, share * everyone])
-    found[..., rates] = in_full[..., rates]
+            moved = np.transpose([metrics[at].compute(again) for at in rates]) - original
+            found[:, block, rates] += _with_defined(moved)
     return found
+
+
+def _scaled_up(away: Floats, first_order: Floats, few: Ints, first_order_of_all: Floats, everyone: Ints) -> Floats:
+    """Estimates all scorings' sums from a sample's [scoring, 2, replicate, metric], by a regression estimator.
+
+    `few` and `everyone` count, by metric, the scorings that have a value before resampling.
+    """
+    deviations, defined = away[:, 0], away[:, 1]
+    first_order = first_order * defined
+    slope = ratio((deviations * first_order).sum(axis=0), (first_order**2).sum(axis=0))
+    slope = np.nan_to_num(slope, nan=1).clip(0, _STEEPEST)
+    rest = (deviations - slope * first_order).sum(axis=0) / np.maximum(few, 1)
+    share = np.where(few > 0, defined.sum(axis=0) / np.maximum(few, 1), 1)
+    return np.array([slope * first_order_of_all * share + rest * everyone, share * everyone])
 
 
 def _with_defined(away: Floats) -> Floats:
     return np.array([np.nan_to_num(away), ~np.isnan(away)])
 
 
-def _influences(outcome: Outcome, scored: Sequence[Marks], counts: Sequence[Counts]) -> Iterator[Floats]:
-    """Yields for each scoring what one more copy of each row would add, as [row, metric]."""
+def _influences(outcome: Outcome, scored: Sequence[Marks], counts: Sequence[Counts], valued: Mask) -> Iterator[Floats]:
+    """Yields for each scoring what one more copy of each row would add to its `valued` metrics, as [row, metric]."""
     step = max(_BLOCK // (scored[0].cells * len(outcome.metrics) * 4), 1)
     for first in range(0, len(scored), step):
         slopes = gradient(outcome.metrics.values(), Counts.stack(counts[first : first + step]))
+        slopes *= valued[first : first + step, None]
         yield from (marks.matrix() @ own for marks, own in zip(scored[first:], slopes, strict=False))
 
 
