@@ -1,7 +1,7 @@
 """Times commands on generated tables, at one size and at ten times it.
 
     python benchmarks/scale.py logistic mlp             these cases, in each dimension that can matter to them
-    python benchmarks/scale.py all --in rows            every case, in one dimension
+    python benchmarks/scale.py all --in rows            every case, in one dimension; all five take half an hour
     python benchmarks/scale.py cox --in sites --size sites=20 rows=4000       from other sizes
     python benchmarks/scale.py logistic --large rows    one large study, as a whole command: rows, sites or columns
     python benchmarks/scale.py match --size rows=50000 --write DIR            only write the study, to profile it
@@ -195,7 +195,7 @@ IGNORE_COLUMNS = names_in(
 MATTERS_TO = {
     "rows": set(CASES) - names_in("awkward awkward_mlp"),
     "columns": set(CASES) - IGNORE_COLUMNS,
-    "sites": set(CASES) - names_in("predict awkward awkward_mlp"),
+    "sites": set(CASES) - names_in("predict"),
     "levels": names_in(
         "logistic lasso firth multinomial cox naive_bayes boosting mlp meta effect smote density correlated "
         "target_codes multiple importance shap check init predict"

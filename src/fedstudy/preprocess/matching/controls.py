@@ -77,7 +77,7 @@ def _drawn(
         else:
             reach = least_square(tree, case, CALIPER**2, stack)
             total = _count_by_page(nodes_within(tree, case, reach, 0, stack, nodes), case, reach, tree, free, counts)
-            place = _place_of(rng.integers(0, total), case, reach, tree.points, free, counts)
+            place = _place_of(int(rng.integers(0, total)), case, reach, tree.points, free, counts)
         chosen[turn] = free.slots[place]
         if not reuse:
             left -= 1
