@@ -121,17 +121,16 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_hospital_makes_again_what_its_kit_has_lost(tmp_path):
-    methods = {name: METHODS[name] for name in ("local", "scaffold")}
-    sites = Hospitals(tmp_path, methods=methods, **SMALL).approve()
+@pytest.mark.parametrize("name", ["local", "scaffold"])
+def test_a_hospital_makes_again_what_its_kit_has_lost(tmp_path, name):
+    sites = Hospitals(tmp_path, methods={name: METHODS[name]}, **SMALL).approve()
     whole = sites.run(out="whole")
-    for name in methods:
-        stop(sites.plan(), tmp_path / "deployed", name, 0.7)
-        for path in sites.kits["south"].glob("studies/*/runs/**/*.safetensors"):
-            cut_short(path)
-        sites.restart("south")
+    stop(sites.plan(), tmp_path / "deployed", name, 0.4)
+    for path in sites.kits["south"].glob("studies/*/runs/**/*.safetensors"):
+        cut_short(path)
+    sites.restart("south")
     assert_frame_equal(sites.run().metrics, whole.metrics, check_exact=True)
-    assert sum("A task failed (lost)" in line for line in sites.told) == 2
+    assert sum("A task failed (lost)" in line for line in sites.told) == 1
 
 
 @pytest.mark.slow

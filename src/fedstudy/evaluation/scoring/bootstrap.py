@@ -16,6 +16,7 @@ from fedstudy.seeds import generator
 
 REPLICATES = 1_000
 _BLOCK = 2_000_000  # numbers held at once
+_IN_CACHE, _FEW = 100_000, 100  # the cells of a block that is quick to measure, and the least replicates for that
 # More test patients than this are resampled in bundles. That moves a standard error by 1%, half as much as REPLICATES.
 MOST_PATIENTS, BUNDLES = 100_000, 5_000
 _SUMS = "deviations", "deviations_defined"
@@ -47,7 +48,7 @@ def resamples(site: Site, patients: Ints, cells: int, *purpose: str) -> Blocks:
     distinct, patient_of_row = np.unique(patients, return_inverse=True)
     count, rng = len(distinct), generator(site.seed_of(site.place), "bootstrap", code(site.name), *purpose)
     is_plain = np.array_equal(distinct, patients)
-    block = max(_BLOCK // (len(patients) + cells), 1)
+    block = max(min(_BLOCK // (len(patients) + cells), max(_IN_CACHE // max(cells, 1), _FEW)), 1)
     for first in range(0, REPLICATES, block):
         last = min(first + block, REPLICATES)
         drawn = rng.integers(count, size=(last - first, count))
