@@ -41,7 +41,7 @@ class Coordinator(ABC):
         return added(self._parts(tasks))
 
     def _parts(self, tasks: Mapping[str, Task[Sums]]) -> Iterator[tuple[str, State]]:
-        return ((site, _finite(site, reply)) for site, reply in self.replies(tasks, Sums))
+        return ((site, reply.arrays) for site, reply in self.replies(tasks, Sums))
 
     def _secure_total(self, tasks: Mapping[str, Task[Sums]]) -> State:
         """Adds masked parts. A site that restarts has lost its masks, so the whole sum then starts again."""
@@ -73,15 +73,10 @@ class Coordinator(ABC):
 
 
 def read_reply(site: str, content: bytes, kind: type[Message]) -> Message:
-    """Returns a message of this kind, or the site's Failure."""
+    """Returns a message of this kind, or the site's Failure. A part with NaN is one, so that it spoils no total."""
     try:
-        return decode(content, (kind, Failure))
+        reply = decode(content, (kind, Failure))
     except WireError as error:
         remedy = "Install the same version of fedstudy everywhere."
         raise RunError(f"The reply of site {site} cannot be read: {error}. {remedy}") from None
-
-
-def _finite(site: str, reply: Sums) -> State:
-    if not reply.finite():
-        raise SiteError(site, "not-finite")
-    return reply.arrays
+    return Failure(code="not-finite") if isinstance(reply, Sums) and not reply.finite() else reply

@@ -16,11 +16,14 @@ class InProcess(Coordinator):
     simulated = True
 
     def __init__(
-        self, sites: Mapping[str, Callable[[bytes], bytes]], secure_sum: bool = False, large: bool = False
+        self,
+        sites: Mapping[str, Callable[[bytes], bytes]],
+        secure_sum: bool = False,
+        sizes: Mapping[str, int] | None = None,
     ) -> None:
-        """Sites that are `large` answer side by side. Small ones would only wait for each other at Python's lock."""
+        """Sites whose `sizes` are given answer side by side. Small ones would only wait at Python's lock."""
         super().__init__(secure_sum)
-        self._large = large
+        self._sizes = sizes or {}
         self.wires = dict(sites)  # each takes a request to a site, and returns its reply
 
     def with_sites_of(self, others: Mapping[str, Federation]) -> Federation:
@@ -29,7 +32,7 @@ class InProcess(Coordinator):
             for site, other in others.items()
             if isinstance(other, InProcess) and other is not self
         }
-        return InProcess(self.wires | wires, self._secure_sum, self._large) if wires else self
+        return InProcess(self.wires | wires, self._secure_sum, self._sizes) if wires else self
 
     def _exchange(self, requests: Mapping[str, Message], kind: type[Message]) -> Generator[tuple[str, Message]]:
         # Sites often get the same task, and encoding it again would take longer than a small site's work.
@@ -46,9 +49,13 @@ class InProcess(Coordinator):
             return site, read_reply(site, self.wires[site](sent), kind)
 
         # Only a few replies are held at a time.
-        sites, step = list(requests), _SITES_TO_A_CORE * job_count() if self._large else 1
+        sites, step = list(requests), _SITES_TO_A_CORE * job_count() if self._sizes else 1
         for start in range(0, len(sites), step):
-            yield from side_by_side(answered, list(map(addressed, sites[start : start + step])))
+            some = sites[start : start + step]
+            # The largest go first, so that the cores finish together.
+            largest_first = sorted(some, key=lambda site: -self._sizes.get(site, 0))
+            replies = dict(side_by_side(answered, list(map(addressed, largest_first))))
+            yield from ((site, replies.pop(site)) for site in some)
 
     def _secure_total(self, tasks: Mapping[str, Task[Sums]]) -> State:
         """Adds in the arithmetic of masked sums, so that it rounds as they do, without the cost of the masks."""

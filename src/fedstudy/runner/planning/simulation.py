@@ -133,8 +133,9 @@ class Simulation:
         sites = {name: ServingSite(name, own, terms, Store(stores / folder_name(name))) for name, own in splits.items()}
         pool = ServingSite(POOL, pooled, terms, Store(stores / POOL))
         wires = {name: site.handle for name, site in sites.items()}
-        large = variant.is_plain and self.are_large
-        return InProcess(wires, variant.privacy.secure_sum, large), InProcess({POOL: pool.handle})
+        is_shared = variant.is_plain and self.are_large
+        sizes = {name: len(cohort.records) for name, cohort in self._cohorts.items()} if is_shared else None
+        return InProcess(wires, variant.privacy.secure_sum, sizes), InProcess({POOL: pool.handle})
 
     @property
     def are_large(self) -> bool:
