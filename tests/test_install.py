@@ -47,6 +47,7 @@ def test_each_platform_gets_one_xgboost_and_no_gpu_library(platform, system, bui
     assert not list(filter(HEAVY.match, names))
 
 
+@pytest.mark.slow
 def test_a_table_study_with_privacy_runs_reports_and_predicts_without_any_extra(tmp_path):
     """Every package that a plain install lacks is hidden, and torch is not even looked for."""
     plain = needed(PLAIN) | {"fedstudy", "xgboost"}

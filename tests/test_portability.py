@@ -101,6 +101,7 @@ def test_a_study_runs_and_its_models_predict(tmp_path):
     assert "是" in (tmp_path / "results/report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_every_path_of_a_run_is_one_that_windows_and_macos_allow(tmp_path):
     out, paths = tmp_path / "out", set()
     methods = {"local": {}, "PRN": arm("scaffold")}

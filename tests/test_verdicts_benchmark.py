@@ -81,6 +81,7 @@ def test_the_truth_is_the_auroc_on_many_new_patients(verdicts, tmp_path):
     assert true["reference"] == true["twin"] < true["small"] < true["large"]
 
 
+@pytest.mark.slow
 def test_the_classic_test_invents_differences_and_verdicts_seldom_do(verdicts):
     table = verdicts.simulated("a test", verdicts.Design(100, 20, gaps=False), 30)
     rates = {measured: np.mean(happened) for measured, happened in verdicts.events(table)}

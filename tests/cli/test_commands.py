@@ -72,6 +72,7 @@ def test_check_shows_the_cohorts_and_the_plan_and_writes_nothing(tmp_path):
     assert "tiny" in done.stdout and "3 trials of local (6 epochs), pooled" in done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sizes", [{"north": 200, "south": 150, "west": 20, "east": 3}, dict.fromkeys("abcde", 25), {"a": 200, "b": 20}]
 )

@@ -258,6 +258,7 @@ def test_a_frame_s_problems_count_rows_from_one(cells, kind):
         read_unlabelled(study({"x": NUMBER}), Source(), pd.DataFrame({"x": cells}))
 
 
+@pytest.mark.slow
 def test_reading_does_not_import_torch():
     script = (
         "import sys, fedstudy.data.readers.parse, fedstudy.draft.init.table_study; sys.exit('torch' in sys.modules)"

@@ -180,6 +180,7 @@ def test_header_key(written, workbook):
     assert "`header` names 5 columns, but the file has 6" in refusal(written(BODY), header=HEADER[:5])
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.tuples(st.floats(allow_nan=False, allow_infinity=False), st.text(' a,;"\n\t')), min_size=1),
     st.sampled_from(",;\t"),

@@ -30,6 +30,7 @@ def test_a_training_loss_that_has_caught_up_was_not_cut_short(last, others, cut_
     assert found.falling and found.cut_short(others) == cut_short
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("validation", [0, 0.2])
 @pytest.mark.parametrize("rounds", [1, 4])
 def test_an_arm_that_was_cut_short_is_not_called_worse(tmp_path, validation, rounds):
@@ -63,6 +64,7 @@ def test_the_report_says_why_there_is_no_verdict(tmp_path):
     assert "overall comparisons (1 tested)" in page
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("trees", "rate", "verdict"), [(3, 0.05, "unclear"), (60, 1.0, "worse")])
 def test_too_few_trees_are_not_called_worse_but_too_many_are(tmp_path, trees, rate, verdict):
     boosting = {"type": "exact", "model": {"type": "boosting", "trees": trees, "learning_rate": rate}}

@@ -84,6 +84,7 @@ def test_a_site_whose_follow_up_is_too_short_has_no_figure_at_the_horizon(tmp_pa
     assert set(rows(results.curves, site="all", curve="calibration")["class"]) == {"10"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["survival", "count"])
 def test_sites_that_are_left_out_or_only_tested_get_intervals(tmp_path, kind):
     evaluation = {"repeats": 1, "leave_one_site_out": True, "test_sites": ["east"], "horizons": []}

@@ -69,6 +69,7 @@ def large_study(folder, **changes):
     return table, write_study(folder, table, model=model, training=None, methods={"exact": {}}, **changes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("repeats", [2, 3, 20])
 def test_with_a_steady_model_the_error_is_that_of_the_patients_who_were_tested(tmp_path, repeats):
     table, study = large_study(tmp_path, evaluation={"repeats": repeats})

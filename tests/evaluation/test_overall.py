@@ -68,6 +68,7 @@ def test_a_subgroup_has_no_mean_of_the_sites_with_a_case(results):
     assert women[["auprc", "calibration_intercept"]].isna().all() and women[["auroc", "brier"]].notna().all()
 
 
+@pytest.mark.slow
 def test_no_model_is_trained_on_only_the_sites_with_many_cases_or_none(tmp_path):
     sites = Hospitals(tmp_path, small_sites(12, 80), evaluation={"repeats": 1}, **STUDY)
     left_out, selective = "evaluation.leave_one_site_out=true", "they are chosen by their outcomes"

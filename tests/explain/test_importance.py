@@ -191,6 +191,7 @@ def test_columns_that_separate_the_classes_together_are_ranked_only_under_a_pena
     assert notice.startswith("Arm exact.") and "no importance" in notice and 'l2 = "auto"' in notice
 
 
+@pytest.mark.slow
 def test_a_level_that_only_one_sites_cases_have_is_not_ranked_and_a_small_site_with_no_case_voids_nothing(tmp_path):
     table = patients({"north": 400, "south": 400, "healthy": 30})
     table.loc[table["hospital"] == "healthy", "outcome"] = "no"
@@ -211,6 +212,7 @@ def test_a_level_that_only_one_sites_cases_have_is_not_ranked_and_a_small_site_w
         assert f"{about} A feature or level does not vary within one class" in notices
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", ["auroc", "loss"])
 @pytest.mark.parametrize("levels", [["I", "II", "III", "IV"], ["IV", "I", "II", "III"]], ids=["last", "reference"])
 def test_a_rare_level_that_separates_leaves_the_other_columns_importance_as_it_is_without_it(tmp_path, levels, metric):

@@ -48,6 +48,7 @@ def entries(model, row):
     return each
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("study", "name"), arms(others=False))
 def test_every_regression_gives_the_columns_of_predict(opened, study, name):
     model, table = saved(study, name), awkward()
@@ -62,6 +63,7 @@ def test_every_regression_gives_the_columns_of_predict(opened, study, name):
     assert_same(found, expected)
 
 
+@pytest.mark.slow
 def test_it_works_on_a_phone_by_keyboard_and_with_decimal_commas(opened):
     model = saved("two", "terms")
     page = opened(model, width=340)

@@ -50,6 +50,7 @@ def metadata(session):
     return {key: json.loads(text) for key, text in session.get_modelmeta().custom_metadata_map.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("study", "name"), arms(others=True))
 def test_every_model_gives_the_columns_of_predict(study, name, tmp_path):
     model, table = saved(study, name), awkward()

@@ -20,6 +20,7 @@ def both(folder, table, methods, **changes):
     return sites, simulated, deployed
 
 
+@pytest.mark.slow
 def test_a_validation_alone(tmp_path):
     _, simulated, deployed = both(tmp_path, with_risks(), {"column": COLUMN, "paper": FORMULA})
     for name in ("pooled_sites", "spread"):

@@ -134,6 +134,7 @@ def test_a_saved_model_gives_its_own_risks_at_other_sites_and_can_be_updated(upd
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [{"type": "mlp", "hidden": [4]}, {"type": "boosting", "trees": 3}])
 def test_so_does_a_saved_network_or_forest_and_its_own_sites_are_no_validation(tmp_path, model):
     first = run(tmp_path / "a", {"it": {"type": "incremental"}}, model=model | {"hidden": model.get("hidden")})

@@ -110,6 +110,7 @@ def test_a_study_of_other_columns_is_held_to_the_same_patients(registry):
     assert len(after) == 54 and 7 not in after
 
 
+@pytest.mark.slow
 def test_any_history_of_small_changes_keeps_every_pair_apart_and_loses_few(registry):
     rng, present, cohorts, lost = np.random.default_rng(0), set(range(100)), [], 0
     for step in range(25):

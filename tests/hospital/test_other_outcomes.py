@@ -74,6 +74,7 @@ def test_a_study_in_which_few_counts_are_not_zero_is_refused(tmp_path):
         plan_file(study, {})
 
 
+@pytest.mark.slow
 def test_a_site_with_few_such_counts_adds_to_a_masked_total_and_shows_nothing_of_its_own(tmp_path):
     table = rare_counts(["west"])
     methods = {"exact": {}, "transfer": {"model": {"type": "boosting", "trees": 3}}}

@@ -36,6 +36,7 @@ def trips_of(folder, methods, **evaluation):
     return sites.trips
 
 
+@pytest.mark.slow
 def test_the_main_methods_together_take_no_more_trips_than_the_longest(tmp_path):
     assert trips_of(tmp_path, {"local": {}, "fedavg": {}, "exact": EXACT}) <= 30 + ROUNDS
 

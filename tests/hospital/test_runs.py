@@ -66,6 +66,7 @@ def test_it_says_what_did_leave_and_not_what_might_have(tmp_path, size, shown):
     assert [words in said for words in ("but no result", "without its loss", "no Table 1")] == [not shown] * 3
 
 
+@pytest.mark.slow
 def test_it_says_how_many_were_held_back(tmp_path):
     sites = Hospitals(tmp_path, methods={"majority": {}}, **ONCE)
     assert "Held back" not in told(sites)[1]

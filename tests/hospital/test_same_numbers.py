@@ -134,6 +134,7 @@ def test_a_salt_decides_a_sites_splits_and_no_other_sites(tmp_path):
     ).all()
 
 
+@pytest.mark.slow
 def test_a_drawn_salt_is_secret_kept_and_repeats_in_a_simulation(tmp_path):
     sites, sent = Hospitals(tmp_path, methods={"fedavg": {}}), []
     (tmp_path / "north.toml").write_text('path = "north.csv"')

@@ -59,6 +59,7 @@ def test_a_revised_study_shows_what_changed_and_keeps_the_salt(tmp_path):
     assert sites.review("north", 'name="Another"').draft.approval.source.salt != first.source.salt
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["name", "file", "hash"])
 def test_withdrawal_ends_every_version_and_no_other_study(tmp_path, how):
     sites = Hospitals(tmp_path, methods={"majority": {}})
@@ -108,6 +109,7 @@ def test_an_approval_is_for_one_hub_which_may_renew_its_kits(tmp_path):
     assert sites.approve().plan().summaries
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_aim_until_it_is_complete(tmp_path):
     sites = interrupted(Hospitals(tmp_path, methods={"fedavg": {}}, about={"aim": "One"}).approve())
     with pytest.raises(StudyError, match=r"began this run under another about\.aim"):
@@ -119,6 +121,7 @@ def test_a_run_keeps_its_aim_until_it_is_complete(tmp_path):
     assert (record.study["about"], record.study_hash) == ({"aim": "Three"}, fedstudy.load_study(sites.study).digest())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("before", "after"), [("", "min_rows = 12"), ("min_rows = 12", "")])
 def test_a_run_is_not_resumed_under_other_limits(tmp_path, before, after):
     sites = interrupted(Hospitals(tmp_path, methods={"fedavg": {}}, policy=before).approve())

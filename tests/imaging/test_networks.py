@@ -71,6 +71,7 @@ def test_each_network_trains_a_step_and_explains_a_picture(tmp_path, name):
         assert found.evidence.shape == (size, size) and np.isfinite(found.evidence).all() and found.evidence.any()
 
 
+@pytest.mark.slow
 def test_pretrained_weights_and_their_normalisation_are_timms(tmp_path):
     sites = Consortium(
         tile_study(tmp_path, model={"name": "resnet18.a1_in1k", "weights": "pretrained"}, preprocess={"size": 64})

@@ -71,6 +71,7 @@ def test_every_method_learns_and_its_saved_model_gives_the_reported_result(every
     )
 
 
+@pytest.mark.slow
 def test_no_fit_depends_on_test_images_a_repeated_task_or_masks(tmp_path):
     changes = {
         "methods": {name: ARMS[name] for name in ("local", "fedavg", "ensemble")},

@@ -78,6 +78,7 @@ def test_the_report_has_the_protocols_figures_and_names_no_winner_among_few_scan
     assert len(list(results.folder.glob("pictures/main/holdout/*/*.nii.gz"))) == 2 * 2 * 2
 
 
+@pytest.mark.slow
 def test_the_box_holds_the_largest_training_scan_and_owes_nothing_to_a_test_scan(tmp_path):
     sites = Consortium(scan_study(tmp_path, preprocess={"spacing": [2.0, 1.0, 0.5]}))
     rendering = sites.variant.arms["fedavg"].preprocess.rendering()

@@ -266,6 +266,7 @@ def test_a_histogram_shift_is_monotone_each_sites_own_and_spares_the_holdout(tmp
         plan_file(study, {"simulate.histogram_shift": [0, 5]})
 
 
+@pytest.mark.slow
 def test_one_manifest_serves_three_grades_and_two_and_init_drafts_from_it(tmp_path, monkeypatch):
     monkeypatch.setattr("fedstudy.draft.init.image_study.has_gpu", lambda: False)
     study, path = scan_study(tmp_path, 18), tmp_path / "phantoms" / "manifest.csv"

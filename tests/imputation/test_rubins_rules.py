@@ -70,6 +70,7 @@ def test_a_study_with_no_gap_is_the_plain_one_and_asks_nothing_more(tmp_path):
     assert imputed.pooling is None and np.isinf(imputed.df).all() and before == after
 
 
+@pytest.mark.slow
 def test_round_trips_do_not_grow_with_the_imputations_or_the_repeats(tmp_path):
     trips = []
     for count in (2, 8):
@@ -81,6 +82,7 @@ def test_round_trips_do_not_grow_with_the_imputations_or_the_repeats(tmp_path):
     assert trips[1] <= trips[0] + 3
 
 
+@pytest.mark.slow
 def test_exact_and_pooled_agree_and_a_trial_owes_nothing_to_its_batch(tmp_path):
     changes = {"methods": {"exact": {}, "pooled": {}}, "evaluation": {"repeats": 2, "test": 0.2}}
     study, alone = (Imputed(tmp_path / name, patients(), **changes) for name in ("both", "first"))

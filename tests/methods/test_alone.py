@@ -73,6 +73,7 @@ def test_majority_predicts_the_training_shares(tmp_path):
     np.testing.assert_allclose(np.exp(sites.weights("majority")["logits"]), [[0.75, 0.25]] * 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("arm", "site", "key"), [("local", "south", "south"), ("fedavg", "shared", "all")])
 def test_keep_best_keeps_the_weights_of_the_best_epoch_and_patience_stops(tmp_path, arm, site, key):
     study = write_study(tmp_path, training=OVERFITS, evaluation={"validation": 0.2})

@@ -103,6 +103,7 @@ def test_a_site_joins_later_without_the_others_retraining(tmp_path):
             train(study, tmp_path / "refused", changed)
 
 
+@pytest.mark.slow
 def test_real_sites_give_the_simulations_numbers_under_secure_sums(tmp_path):
     methods = {"ensemble": {"base": "fedprox", "weights": "local"}}
     hospitals = Hospitals(

@@ -51,6 +51,7 @@ def notices(results):
     return " ".join(notice.text for notice in read_record(results.folder).variants["main"].notices)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("classes", "weighted"), [(TWO, False), (THREE, True)])
 def test_exact_trees_are_the_same_bytes_however_the_rows_are_dealt(tmp_path, classes, weighted):
     table, found = patients(SIZES, classes=classes), set()

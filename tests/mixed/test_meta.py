@@ -116,6 +116,7 @@ def test_a_pooled_spline_and_interaction_follow_the_truth(tmp_path):
     assert one(results.joint_tests, method="meta", subject="age", test="nonlinear")["p"] < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", DATA)
 def test_sites_that_are_copies_pool_to_their_own_slopes(tmp_path, family):
     own = clustered(family, {"a": 80})

@@ -134,6 +134,7 @@ def test_penalties_shrink_and_splines_fit(tmp_path, family):
     assert_allclose([ridge.sd, lasso.sd, spline.sd], plain.sd, rtol=0.15)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["logistic", "linear", "cox"])
 def test_a_patients_copied_records_do_not_narrow_the_intervals(tmp_path, family):
     table = clustered(family, dict.fromkeys("abcdefgh", 150))

@@ -218,6 +218,7 @@ def test_xgboost_is_imported_only_to_train_and_torch_never(tmp_path):
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
 
 
+@pytest.mark.slow
 def test_check_says_what_to_install_where_xgboost_cannot_load_openmp(tmp_path):
     """Every shared library with XGBoost's name fails to load, as its own does on a Mac without libomp."""
     study = write_study(tmp_path, model={"type": "boosting", "hidden": None}, methods={"exact": {}})

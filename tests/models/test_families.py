@@ -180,6 +180,7 @@ def test_collinear_columns_are_named_and_the_other_terms_stand(tmp_path, family)
     assert_terms(found, plain["estimate"], plain["std_error"], plain.index)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES[1:])
 def test_a_level_with_no_event_is_named_and_the_other_terms_stand(tmp_path, family):
     table = generated(family)
@@ -191,6 +192,7 @@ def test_a_level_with_no_event_is_named_and_the_other_terms_stand(tmp_path, fami
     assert_terms(found, rest["estimate"], rest["std_error"], rest.index)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["poisson", "negative_binomial"])
 def test_a_site_whose_counts_are_all_zero_has_no_estimate_of_its_own(tmp_path, family):
     table = generated(family)

@@ -105,6 +105,7 @@ def test_auto_leaves_out_whole_patients(tmp_path):
     assert 0.4 < terms(fit(tmp_path, "logistic", table, {"l2": "auto"}, data=data)).loc["l2", "estimate"] / 222 < 2.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [{"l1": "auto"}, {"l1": "auto", "l2": "auto"}])
 def test_the_automatic_lasso_keeps_the_signals_and_drops_most_noise(tmp_path, model):
     table, names, data = wide(0.8, signals=3)
@@ -159,6 +160,7 @@ def test_firth_is_the_maximum_under_complete_separation(tmp_path):
     assert_terms(terms(results, "pooled"), found)
 
 
+@pytest.mark.slow
 def test_exact_and_pooled_choose_alike_in_every_trial_of_a_linear_regression(tmp_path):
     changes = study_of("linear", {"l2": "auto"}, methods=BOTH, evaluation={"test": 0.2, "repeats": 12})
     sites = Consortium(write_study(tmp_path, generated("linear"), **changes))

@@ -117,6 +117,7 @@ def test_a_site_imports_no_plugin_until_its_policy_names_it(tmp_path, start, exa
     assert "fedstudy_example" not in sys.modules
 
 
+@pytest.mark.slow
 def test_the_approval_and_the_log_say_what_runs_and_what_leaves(tmp_path, start, example):
     start(example)
     sites = Hospitals(tmp_path, policy=ALLOWED, **STUDY)

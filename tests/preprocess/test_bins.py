@@ -73,6 +73,7 @@ def test_too_little_gives_one_bin(values):
     assert len(edges(values)) == 0
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.tuples(st.floats(-1e150, 1e150) | st.just(np.nan), st.integers(1, 12)), max_size=40),
     st.integers(0, 200),

@@ -24,6 +24,7 @@ def bounds(*sites, min_count=5, **more):
     return searched(Bounds(min_count, [0]), sites, **more)["bounds"][0]
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.floats(-1e9, 1e9).map(lambda one: round(one, 6)) | st.sampled_from([0.0, 1.0, np.nan]), max_size=30),
     st.integers(0, 30),

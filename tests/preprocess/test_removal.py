@@ -36,6 +36,7 @@ def test_outliers_leave_the_training_rows_only(tmp_path):
     assert one(results.metrics, method="exact", site="west", metric="auroc")["n"] == 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["exact", "local"])
 def test_the_later_of_two_near_duplicates_is_dropped(tmp_path, method):
     table = patients(gaps=0)

@@ -66,6 +66,7 @@ def test_levels_count_patients_and_not_records(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_check_names_what_will_be_merged_and_left_out_without_a_count(tmp_path):
     table = with_wards(patients(gaps=0), a=30, d=3).assign(flag=[9.5] * 2 + [0] * 258)
     beds = table["hospital"].map({"north": 300, "south": 450, "west": 120})

@@ -209,6 +209,7 @@ fedstudy.run({str(study)!r}, {str(tmp_path / "broken")!r})
     assert len(resumed) == 5 and resumed == files(train(study, tmp_path / "whole"))
 
 
+@pytest.mark.slow
 def test_real_sites_spend_the_same_but_with_noise_of_their_own(tmp_path):
     methods, training = {"pooled": {}, "fedavg": {}}, {"batch_size": 1_000}
     settings = {"data": {"columns": RANGED}, "privacy": {"dp": DP}, "evaluation": {"repeats": 1}}

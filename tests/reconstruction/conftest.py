@@ -42,7 +42,9 @@ def sites(request):
     return Handlers() if request.param == "handlers" else request.getfixturevalue("processes")
 
 
-@pytest.fixture(scope="module", params=[True, False], ids=["guarded", "unguarded"])
+@pytest.fixture(
+    scope="module", params=[True, pytest.param(False, marks=pytest.mark.slow)], ids=["guarded", "unguarded"]
+)
 def guarded(request):
     return request.param
 

@@ -53,6 +53,7 @@ def test_a_federated_reference_is_still_the_arm_that_is_judged(run):
     assert f"{plus(-found.difference)} (95% interval {plus(-found.high)} to {plus(-found.low)})" in words(answer)
 
 
+@pytest.mark.slow
 def test_arms_with_different_verdicts_are_named(run):
     methods = {"local": {}, "fedavg": {}, "stuck": {"type": "fedavg"} | STUCK}
     results = run(patients(LARGE), methods=methods, evaluation={"repeats": 1, "margin": 0.1})

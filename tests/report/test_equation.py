@@ -141,6 +141,7 @@ class Reader:
         return risks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("study", "name"), arms(others=False))
 def test_the_printed_lines_give_what_predict_gives(study, name):
     model, table = saved(study, name), awkward()

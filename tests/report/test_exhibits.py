@@ -119,6 +119,7 @@ def test_the_flow_diagram_counts_the_records(usual):
     assert texts[:4] == ["Records read: 653", "Left out", "No outcome: 5", "Included: 648, at 4 sites"]
 
 
+@pytest.mark.slow
 def test_a_notebook_gets_the_answer_and_the_figures(usual, browser):  # noqa: F811
     results = fedstudy.load_results(usual.folder)
     found = one(results.summary, method="fedavg", site="mean", metric="auroc")

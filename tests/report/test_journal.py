@@ -125,6 +125,7 @@ def test_the_checklists_have_every_number_once():
         assert (item.facts or item.about) and all(hasattr(Facts, name) for name in item.facts.split())
 
 
+@pytest.mark.slow
 def test_an_item_is_answered_or_left_to_the_authors_who_can_add_to_it_after_the_run(tmp_path):
     def answers(**about):
         study = write_study(tmp_path, methods={"fedavg": {}}, about=about)

@@ -150,11 +150,13 @@ def test_rates_by_class_agree_with_scikit_learn(run):
     assert set(classes) <= set(labels(figures(page)["ROC curves of each class against the rest, all sites together"]))
 
 
+@pytest.mark.slow
 def test_calibration_names_the_arms_whose_loss_distorts_risks(run):
     results = run(methods={"local": {}, "fedavg": {"training": {"class_weights": True}}})
     assert "as used by fedavg, can distort" in words(section(read_page(results), "calibration"))
 
 
+@pytest.mark.slow
 def test_one_trial_has_no_sd_and_no_boxes(run):
     results = run(evaluation={"repeats": 1})
     part, found = (
@@ -174,6 +176,7 @@ def test_a_study_without_test_rows_still_describes_its_patients(run):
     ]  # fmt: skip
 
 
+@pytest.mark.slow
 def test_sites_with_nothing_to_test(run):
     table = patients({"north": 100, "south": 100, "single": 1, "empty": 4})
     table.loc[table["hospital"] == "empty", "outcome"] = None

@@ -14,6 +14,7 @@ def up(value):
     return f"{math.ceil(value * 100) / 100:.2f}"
 
 
+@pytest.mark.slow
 def test_each_variant_says_what_it_covered(tmp_path):
     table = patients()
     table.loc[1, "patient"] = table.loc[0, "patient"]

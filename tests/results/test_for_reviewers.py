@@ -90,6 +90,7 @@ def test_subgroups_are_compared_within_sites(tmp_path):
     assert found["low"] < 0 < found["high"] and found["p"] > 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cases", "changes", "expected"),
     [

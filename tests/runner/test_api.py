@@ -19,6 +19,7 @@ SMALL = {"evaluation": {"repeats": 1}, "training": {"rounds": 8, "local_epochs":
 TWINS = {"a": {"seed": 1}, "b": {"seed": 1}}
 
 
+@pytest.mark.slow
 def test_a_run_tells_its_remarks_its_plan_its_progress_and_its_end(tmp_path):
     study, events = write_study(tmp_path, methods={"fedavg": {}}, variants=TWINS, **SMALL), []
     results = fedstudy.run(study, tmp_path / "out", changes={"training.rounds": 2}, on_event=events.append)

@@ -78,6 +78,7 @@ def test_check_and_the_report_name_the_findings_and_no_value(planted):
     assert "Nothing here was removed." in words(part)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ids", ["patient", None])
 def test_dropping_duplicates_matches_pandas_and_warns_without_ids(tmp_path, ids):
     table = patients()

@@ -27,6 +27,7 @@ def tables_of(study):
     return tomllib.loads(study.read_text(encoding="utf-8"))
 
 
+@pytest.mark.slow
 def test_a_dict_and_a_frame_give_the_numbers_of_the_files_and_leave_no_row_on_disk(tmp_path):
     table = patients()
     study, before = write_study(tmp_path, table, **QUICK), table.copy(deep=True)

@@ -50,6 +50,7 @@ def misleading(at):
     return table
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("design", DESIGNS)
 def test_each_set_of_test_rows_gets_the_result_of_its_own_winner(tmp_path, choosing, design):
     study = write_study(tmp_path, TABLE, evaluation=DESIGNS[design], **KEYS)
@@ -79,6 +80,7 @@ def test_no_test_row_moves_the_scores_that_choose_its_model(tmp_path, choosing, 
     assert choosing[0].nested[outer] == choosing[1].nested[outer] and choosing[0].nested != choosing[1].nested
 
 
+@pytest.mark.slow
 def test_the_saved_model_is_the_first_repeats_winner_on_its_validation_rows(tmp_path):
     study = write_study(tmp_path, TABLE, evaluation=DESIGNS["repeats"], privacy=NO_RULES, **KEYS)
     results, validated = train(study), TABLE.loc[positions(study, 0, Part.VALIDATION)]

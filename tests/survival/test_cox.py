@@ -72,6 +72,7 @@ def test_times_of_zero_and_sites_with_no_event_or_two_patients_count_in_full(tmp
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("baseline", BASELINES)
 def test_a_level_with_no_event_has_no_estimate_and_leaves_the_others_right(tmp_path, baseline):
     table = followed(tick=1)

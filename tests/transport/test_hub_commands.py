@@ -24,6 +24,7 @@ def hub(*arguments, status=0, cwd=None):
     return done
 
 
+@pytest.mark.slow
 def test_init_and_add_take_sites_either_way_and_keep_names_as_text(tmp_path):
     names = ["[red]St. Olav[/]", "東京", ":smile:", "{0}", "a=b", "last"]
     sites = ["--site", *names[:3], "--host", "hub.example.org", "--site", names[3], f"--site={names[4]}", names[5]]
@@ -40,6 +41,7 @@ def test_init_and_add_take_sites_either_way_and_keep_names_as_text(tmp_path):
     assert rows == [[name, "offline", f"{end:%Y-%m-%d}"] for name, end in found.sites.items()]
 
 
+@pytest.mark.slow
 def test_mistakes_are_explained(tmp_path):
     told = hub("init", tmp_path / "new", "--host", "https://hub", "--port", 0, "--site", "a", "A", status=2).stderr
     assert "Found 3 problems" in told
@@ -48,6 +50,7 @@ def test_mistakes_are_explained(tmp_path):
         assert "This is not a hub" in hub(command[0], tmp_path, *command[1:], status=2).stderr
 
 
+@pytest.mark.slow
 def test_status_warns_of_expiry_until_renewal(network):
     flare = network.hub.flare
     certificates.issue(flare, flare / "server", certificates.HUB_ID, host="localhost", days=9.5)
@@ -100,11 +103,13 @@ def test_a_hub_at_an_address_serves_until_its_flare_process_dies(network):
     assert "Traceback" not in server.output() and "--out" not in server.output()
 
 
+@pytest.mark.slow
 def test_a_port_in_use_is_named(network):
     with socket.create_server(("127.0.0.1", network.hub.port)):
         assert f"port {network.hub.port}\n  Another program" in hub("start", network.folder, status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_missing_extra_gives_one_line_with_the_install_command(tmp_path):
     for package in Path(pydantic.__file__).parents[1].iterdir():
         if not package.name.startswith("nvflare"):
