@@ -170,4 +170,4 @@ def test_the_report_of_a_very_wide_fit_lists_its_largest_terms_whatever_their_un
     section = (results.folder / "report.html").read_text(encoding="utf-8").split('id="coefficients"')[1]
     listed = [word for word in re.findall(r">([^<>]+)</th>", section.split("</table>")[0]) if word in names]
     assert listed == [names[at] for at in np.argsort(-np.abs(slopes(results, table, names)))[:100]]
-    assert "of 1,100 terms" in section
+    assert "Of 1,100 terms, these are the 100 with the largest effects" in section
